@@ -1,0 +1,136 @@
+"""Tell which activation an expression is, by comparing normal forms."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from act_rewrite.catalog import ACTIVATIONS
+from act_rewrite.catalog.activation import Activation, Form, Parameters
+from act_rewrite.expr.evaluate import Array, evaluate
+from act_rewrite.expr.normal import normal_form
+from act_rewrite.expr.polynomial import VARIABLE, NoNormalForm, Polynomial
+from act_rewrite.expr.tree import Expr, X, ops
+
+# A factor this close to 1 is more likely a wrong constant than a scale that was merged in.
+_SUSPECT_SCALE = 0.25
+
+_BEND: Array = np.linspace(-4, 4, 81)
+_WIDE: Array = np.concatenate([_BEND, [-50, -20, -10, -6, 6, 10, 20, 50]])
+
+# A formula that does not fit may have no normal form, lack the atom that a reader asks for, or
+# yield a parameter of zero that is then divided by.
+_DOES_NOT_FIT = (NoNormalForm, LookupError, ArithmeticError)
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """An expression is `scale` times `function`, which is one of the functions of `activation`."""
+
+    activation: Activation
+    parameters: Parameters
+    function: Expr
+    scale: float = 1
+
+    def written_as(self, form: Form) -> Expr:
+        return _instance(form, tuple(self.parameters.items()))
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    activation: Activation
+    gap: float
+    """The largest difference on [-4, 4]."""
+
+
+@lru_cache(maxsize=4096)
+def recognise(expr: Expr, tolerance: float) -> Match | None:
+    """The activation that `expr` is, with coefficients compared to a relative `tolerance`."""
+    owners = [each for each in ACTIVATIONS.values() if expr.args == (X,) and _owns(each, expr.op)]
+    scaled = None
+    for activation in dict.fromkeys([*owners, *ACTIVATIONS.values()]):
+        is_owner = activation in owners
+        with suppress(*_DOES_NOT_FIT):
+            normal = normal_form(expr, tolerance)
+            parameters = _attributes(activation, expr) if is_owner else activation.read(normal)
+            for function, expected in _functions(activation, tuple(parameters.items()), tolerance):
+                if normal.shape != expected.shape:
+                    continue
+                if normal.close_to(expected, tolerance) and _agree(expr, function, 1, tolerance):
+                    return Match(activation, parameters, function)
+                scale = normal.numbers[0] / expected.numbers[0]
+                may_scale = is_owner or (activation.gated and abs(scale - 1) > _SUSPECT_SCALE)
+                fits = may_scale and normal.close_to(expected * scale, tolerance)
+                if fits and scaled is None and _agree(expr, function, scale, tolerance):
+                    scaled = Match(activation, parameters, function, scale)
+    return scaled
+
+
+@lru_cache(maxsize=4096)
+def near_miss(expr: Expr, tolerance: float) -> NearMiss | None:
+    """The gated activation that an unrecognised `expr` resembles: x times the same kind of gate."""
+    misses = []
+    with suppress(NoNormalForm):
+        normal = normal_form(expr, tolerance)
+        for activation in filter(lambda each: each.gated, ACTIVATIONS.values()):
+            for function, expected in _functions(activation, tuple(activation.parameters.items()), tolerance):
+                if _gates(normal) & _gates(expected):
+                    size = float(np.abs(evaluate(expr, _BEND) - evaluate(function, _BEND)).max())
+                    if size <= 1:
+                        misses.append((normal.shape != expected.shape, size, activation))
+    if not misses:
+        return None
+    _, size, activation = min(misses, key=lambda miss: miss[:2])
+    return NearMiss(activation, size)
+
+
+def _owns(activation: Activation, op: str) -> bool:
+    lone_ops = (activation.usual(form) for form in activation.forms if not form.swap)
+    return any(op == each.op for each in activation.composites) or any(
+        each.args == (X,) and ops(each) == (op,) for each in lone_ops
+    )
+
+
+def _attributes(activation: Activation, op: Expr) -> Parameters:
+    return {name: op.attributes.get(name, usual) for name, usual in activation.parameters.items()}
+
+
+@lru_cache(maxsize=4096)
+def _instance(form: Form, parameters: tuple[tuple[str, float], ...]) -> Expr:
+    return form.formula(X, **dict(parameters))
+
+
+@lru_cache(maxsize=4096)
+def _functions(
+    activation: Activation, parameters: tuple[tuple[str, float], ...], tolerance: float
+) -> tuple[tuple[Expr, Polynomial], ...]:
+    """Each normal form under which `activation` is found, beside a formula for its function."""
+
+    def spelled() -> Iterator[tuple[Expr, Expr]]:
+        for form in activation.forms:
+            if not form.swap:
+                yield _instance(form, parameters), _instance(form, parameters)
+        for spelling in activation.spellings:
+            yield _instance(activation.forms[0], parameters), spelling(X, **dict(parameters))
+
+    found: dict[Polynomial, Expr] = {}
+    for function, spelling in spelled():
+        with suppress(NoNormalForm):
+            found.setdefault(normal_form(spelling, tolerance), function)
+    return tuple((function, normal) for normal, function in found.items())
+
+
+def _agree(expr: Expr, function: Expr, scale: float, tolerance: float) -> bool:
+    """A veto on the algebra: values must agree too, wherever the spelling does not overflow."""
+    actual, expected = evaluate(expr, _WIDE), evaluate(function, _WIDE) * scale
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    slack = 8 * tolerance * np.maximum(abs(scale) * (1 + np.abs(_WIDE)), np.abs(expected))
+    return bool(np.all(np.abs(actual[finite] - expected[finite]) <= slack[finite]))
+
+
+def _gates(normal: Polynomial) -> set[str]:
+    """The ops of the atoms that multiply x."""
+    (x,), _ = VARIABLE.terms[0]
+    return {each.op for monomial, _ in normal.terms if x in monomial for each in monomial} - {x.op}

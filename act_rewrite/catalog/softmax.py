@@ -1,0 +1,35 @@
+"""Log-softmax, the one activation that reads a whole axis."""
+
+from act_rewrite.catalog.activation import Activation, Form
+from act_rewrite.expr.polynomial import Polynomial
+from act_rewrite.expr.tree import Expr, along, composite, exp, log
+
+
+def log_softmax(x: Expr, axis: float) -> Expr:
+    shifted = x - along("ReduceMax", x, axis)
+    return shifted - log(along("ReduceSum", exp(shifted), axis))
+
+
+def _axis(normal: Polynomial) -> dict[str, float]:
+    inner = normal.find("Log")[0].arg
+    return {"axis": (inner.only("Softmax") or inner.find("ReduceSum")[0]).settings[0]}
+
+
+LogSoftmax = composite("LogSoftmax", log_softmax, axis=-1)
+
+LOG_SOFTMAX = Activation(
+    "log-softmax",
+    composites=(LogSoftmax,),
+    parameters=LogSoftmax.defaults,
+    read=_axis,
+    forms=(
+        Form("stable", log_softmax, "subtracts the maximum first"),
+        Form(
+            "softmax",
+            lambda x, axis: log(along("Softmax", x, axis)),
+            "two ops",
+            caution="underflows to -inf for inputs far below the largest (104 in float32, 17 in float16)",
+        ),
+        Form("op", LogSoftmax, "the standard op"),
+    ),
+)

@@ -1,0 +1,19 @@
+"""What can go wrong before there is a verdict."""
+
+
+class ActRewriteError(Exception):
+    """The base of every error that act-rewrite raises on purpose."""
+
+    exit_code: int
+
+
+class UsageError(ActRewriteError):
+    """An option or a configuration file is wrong."""
+
+    exit_code = 2
+
+
+class FileError(ActRewriteError):
+    """A model or an input file cannot be read, or an output cannot be written."""
+
+    exit_code = 3

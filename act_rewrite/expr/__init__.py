@@ -1,0 +1,1 @@
+"""Formulas as immutable expressions, which can be evaluated, printed and compared by algebra."""

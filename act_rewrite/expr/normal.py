@@ -1,0 +1,131 @@
+"""The normal form of an expression: one polynomial for the many spellings of a function.
+
+Expanding removes operand order, grouping, Div against Mul and Pow against repeated Mul. Identities
+remove the rest: Tanh and 1 / (1 + Exp) become Sigmoid, and every piecewise linear op becomes Clip.
+"""
+
+import math
+from functools import lru_cache
+
+from act_rewrite.expr.polynomial import MAX_DEGREE, VARIABLE, NoNormalForm, Polynomial, atom, number
+from act_rewrite.expr.tree import Expr, X
+
+
+@lru_cache(maxsize=8192)
+def normal_form(expr: Expr, noise: float) -> Polynomial:
+    """`expr` as a polynomial. Terms that cancel to within a relative `noise` cancel wholly."""
+    if expr is X:
+        return VARIABLE
+    if expr.meaning is not None:
+        return normal_form(expr.meaning, noise)
+    if expr.is_constant:
+        return number(expr.value)
+
+    match expr.op, *(normal_form(arg, noise) for arg in expr.args):
+        case "Identity", a:
+            return a
+        case "Neg", a:
+            return -a
+        case "Add", a, b:
+            return a.plus(b, noise)
+        case "Sub", a, b:
+            return a.plus(-b, noise)
+        case "Mul", a, b:
+            return a * b
+        case "Div", a, b:
+            return a * _reciprocal(b)
+        case "Reciprocal", a:
+            return _reciprocal(a)
+        case "Pow", a, b if b.is_constant:
+            return _power(a, b.offset)
+        case "Sigmoid", a:
+            return _sigmoid(a)
+        case "Tanh", a:
+            return _sigmoid(a * 2) * 2 - 1
+        case "Erf", a:
+            return _erf(a)
+        case "Erfc", a:
+            return -_erf(a) + 1
+        case "Exp" | "Log" | "Sqrt", a:
+            return atom(expr.op, a)
+        case "Clip", a:
+            return _clip(a, expr.attributes["min"], expr.attributes["max"])
+        case "Relu", a:
+            return _clip(a, 0)
+        case "Abs", a:
+            return _clip(a, 0) * 2 - a
+        case "Max", a, b:
+            return _maximum(a, b)
+        case "Min", a, b:
+            return -_maximum(-a, -b)
+        case "Greater" | "GreaterOrEqual", a, b:
+            return _is_positive(a - b)
+        case "Less" | "LessOrEqual", a, b:
+            return _is_positive(b - a)
+        case "Where", condition, a, b:
+            return b + _switched(condition, a.plus(-b, noise), noise)
+        case "Softmax" | "ReduceMax" | "ReduceSum", a:
+            return atom(expr.op, a, expr.attributes["axis"])
+    raise NoNormalForm
+
+
+def _sigmoid(a: Polynomial) -> Polynomial:
+    return atom("Sigmoid", a) if a.monic()[0] > 0 else -atom("Sigmoid", -a) + 1
+
+
+def _erf(a: Polynomial) -> Polynomial:
+    return atom("Erf", a) if a.monic()[0] > 0 else -atom("Erf", -a)
+
+
+def _reciprocal(a: Polynomial) -> Polynomial:
+    if a.is_constant and a.offset:
+        return number(1 / a.offset)
+    lead, unit, offset = a.monic()
+    if lead == offset and (power := unit.only("Exp")):
+        return _sigmoid(-power.arg) * (1 / offset)
+    divisor = offset or lead
+    return atom("Reciprocal", a * (1 / divisor)) * (1 / divisor)
+
+
+def _power(base: Polynomial, exponent: float) -> Polynomial:
+    if exponent == 0.5:
+        return atom("Sqrt", base)
+    if not exponent.is_integer() or not 1 <= exponent <= MAX_DEGREE:
+        raise NoNormalForm
+    return math.prod([base] * (int(exponent) - 1), start=base)
+
+
+def _clip(a: Polynomial, low: float, high: float = math.inf) -> Polynomial:
+    """Scale and offset move out of the Clip and into its bounds, and a Clip of a Clip is one Clip."""
+    if low >= high:
+        return number(high)
+    lead, unit, offset = a.monic()
+    low, high = sorted([(low - offset) / lead, (high - offset) / lead])
+    if inner := unit.only("Clip"):
+        unit, (low, high) = inner.arg, [min(max(bound, low), high) for bound in inner.settings]
+    if (low, high) == (-math.inf, 0):
+        return (unit - atom("Clip", unit, 0, math.inf)) * lead + offset
+    return atom("Clip", unit, low, high) * lead + offset
+
+
+def _maximum(a: Polynomial, b: Polynomial) -> Polynomial:
+    if a.is_constant:
+        a, b = b, a
+    return _clip(a, b.offset) if b.is_constant else b + _clip(a - b, 0)
+
+
+def _is_positive(a: Polynomial) -> Polynomial:
+    """1 where `a` is above zero and 0 elsewhere. Step(u, t) stands for u > t."""
+    lead, unit, offset = a.monic()
+    step = atom("Step", unit, -offset / lead)
+    return step if lead > 0 else -step + 1
+
+
+def _switched(condition: Polynomial, change: Polynomial, noise: float) -> Polynomial:
+    """`condition * change`, which is a Clip when the change starts from zero at the step."""
+    sign, unit, offset = condition.monic()
+    if (step := unit.only("Step")) and not change.is_constant:
+        beyond, slope = step.arg - step.settings[0], change.monic()[0]
+        if change.close_to(beyond * slope, noise):
+            return _clip(beyond, 0) * (sign * slope) + change * offset
+    return condition * change
