@@ -104,12 +104,12 @@ def ops(expr: Expr) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def substitute(expr: Expr, x: Expr) -> Expr:
-    """`expr` with `x` in the place of `X`."""
-    if expr is X:
-        return x
-    meaning = expr.meaning and substitute(expr.meaning, x)
-    return call(expr.op, *(substitute(arg, x) for arg in expr.args), meaning=meaning, **expr.attributes)
+def substitute(expr: Expr, old: Expr, new: Expr) -> Expr:
+    """`expr` with `new` wherever it had `old`."""
+    if expr is old:
+        return new
+    args = (substitute(arg, old, new) for arg in expr.args)
+    return call(expr.op, *args, meaning=expr.meaning and substitute(expr.meaning, old, new), **expr.attributes)
 
 
 def same_nodes(a: Expr, b: Expr, tolerance: float) -> bool:

@@ -1,0 +1,1 @@
+"""Read, index and write ONNX files, leaving their weights on disk."""

@@ -1,0 +1,86 @@
+"""Which ops are standard at which opset, and the imports that say so."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+
+from onnx import FunctionProto, ModelProto, OperatorSetIdProto, defs, helper
+
+from act_rewrite.model.walk import bodies, op_name, training_bodies, within
+
+CONTRIB = "com.microsoft"
+
+
+def canonical(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {canonical(each.domain): each.version for each in imports}
+
+
+def standard_opset(model: ModelProto, function: FunctionProto | None = None) -> int:
+    """The opset in force. A file that imports none gets the first of its IR version that has Erf."""
+    for owner in (function, model):
+        if owner is not None and "" in (imported := versions(owner.opset_import)):
+            return imported[""]
+    released = [row[2] for row in helper.VERSION_TABLE if row[1] <= model.ir_version]
+    of_this_version = [row[2] for row in helper.VERSION_TABLE if row[1] == model.ir_version]
+    return max(9, min(of_this_version, default=max(released, default=9)))
+
+
+@lru_cache(maxsize=4096)
+def schema(op: str, opset: int) -> defs.OpSchema | None:
+    """The standard's definition of `op` at `opset`, if it has one."""
+    domain, _, op_type = op.rpartition(".")
+    if not op.isascii() or not 0 < opset < 2**31 or not defs.has(op_type, opset, domain):
+        return None
+    return defs.get_schema(op_type, opset, domain)
+
+
+def first_opset(op: str) -> int | None:
+    return next((opset for opset in range(1, defs.onnx_opset_version() + 1) if schema(op, opset)), None)
+
+
+def standard_ops() -> set[str]:
+    return {each.name for each in defs.get_all_schemas()}
+
+
+def count_ops(model: ModelProto) -> tuple[Counter[str], Counter[str]]:
+    """How often each op occurs, and how often it does so where it is not standard.
+
+    A call of one of the model's own functions is no op: the function's nodes are counted.
+    """
+    local = {(canonical(function.domain), function.name) for function in model.functions}
+    every, foreign = Counter[str](), Counter[str]()
+    for function in (None, *model.functions):
+        imported = versions(model.opset_import) | {"": standard_opset(model, function)}
+        for body in within(function or model.graph):
+            for node in body.node:
+                domain, op = canonical(node.domain), op_name(node)
+                if (domain, node.op_type) not in local:
+                    every[op] += 1
+                    if not schema(op, imported.get(domain, 1)):
+                        foreign[op] += 1
+    return every, foreign
+
+
+def domains_in_use(model: ModelProto) -> list[set[str]]:
+    """The domains that nodes use: first in the whole model, then in each function."""
+    groups = [(*bodies(model), *training_bodies(model)), *map(within, model.functions)]
+    return [{canonical(node.domain) for body in group for node in body.node} for group in groups]
+
+
+def update_imports(model: ModelProto, used_before: list[set[str]]) -> None:
+    """Import the domains that an edit brought in, and drop those whose last node it removed."""
+    owners: list[ModelProto | FunctionProto] = [model, *model.functions]
+    opset = standard_opset(model)
+    for owner, before, after in zip(owners, used_before, domains_in_use(model), strict=True):
+        imports = owner.opset_import
+        for index in reversed(range(len(imports))):
+            if imports[index].domain in before - after - {""}:
+                del imports[index]
+        for domain, version in (("", opset), (CONTRIB, 1)):
+            is_new = domain in after and (not domain or domain not in before)
+            if is_new and domain not in versions(imports):
+                imports.add(domain=domain, version=version)

@@ -1,0 +1,184 @@
+"""An index of each graph and function in a model: who makes a value, who reads it, what is constant."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from act_rewrite.errors import FileError
+from act_rewrite.model.diagnose import MAX_NESTING, TOO_DEEP
+from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import standard_opset
+from act_rewrite.model.walk import Body, op_name, subgraphs, training_bodies
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    proto: NodeProto
+    position: int
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    reads: tuple[str, ...]
+    """The inputs that are present, and the outer values that its subgraphs capture."""
+    rank: int = 0
+    """Its place in a topological order, which the file's order need not be."""
+
+    def input(self, index: int) -> str:
+        """An optional input, which is "" when it is absent."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    @property
+    def name(self) -> str:
+        name = self.proto.name
+        return name if name and isinstance(name, str) else next(iter(self.outputs), self.op)
+
+    @property
+    def refers_to_caller(self) -> bool:
+        """Whether an attribute is set by the callers of the function that this node is in."""
+        return any(attribute.ref_attr_name for attribute in self.proto.attribute)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that are numbers, text or lists of numbers."""
+        return {each.name: _PLAIN[each.type](each) for each in self.proto.attribute if each.type in _PLAIN}
+
+
+_PLAIN: dict[int, Any] = {
+    AttributeProto.FLOAT: lambda attribute: attribute.f,
+    AttributeProto.INT: lambda attribute: attribute.i,
+    AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="replace"),
+    AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats),
+    AttributeProto.INTS: lambda attribute: tuple(attribute.ints),
+}
+
+
+class Stored(NamedTuple):
+    """A tensor whose value is in the file."""
+
+    tensor: TensorProto
+    overridable: bool
+
+
+class Scope:
+    """One graph or function body. `number` is its place in `walk.bodies`."""
+
+    def __init__(self, model: Model, body: Body, parent: Scope | None, found: list[Scope]) -> None:
+        self.model, self.body, self.parent, self.number = model, body, parent, len(found)
+        found.append(self)
+        self.depth: int = parent.depth + 1 if parent else 0
+        if self.depth > MAX_NESTING:
+            raise FileError(f"{model.path} {TOO_DEEP}")
+
+        self.initializers: dict[str, TensorProto] = {}
+        if isinstance(body, GraphProto):
+            self.function: FunctionProto | None = parent.function if parent else None
+            self.inputs = [each.name for each in body.input]
+            self.outputs = [each.name for each in body.output]
+            self.initializers = {each.name: each for each in body.initializer}
+            sparse = [each.values.name for each in body.sparse_initializer]
+        else:
+            self.function, self.inputs, self.outputs, sparse = body, list(body.input), list(body.output), []
+        self.opset = standard_opset(model.proto, self.function)
+
+        self.nodes = [self._index(position, node, found) for position, node in enumerate(body.node)]
+        self.producers = {name: node for node in self.nodes for name in node.outputs if name}
+        self._inputs = set(self.inputs)
+        self.defined = {*self.inputs, *self.initializers, *sparse, *self.producers}
+        self.consumers: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for name in node.reads:
+                self.consumers[name].append(node)
+        self.uses = Counter({name: len(nodes) for name, nodes in self.consumers.items()})
+        self.uses.update([*self.outputs, *self._pinned()])
+        self._check_names()
+        self.order = self._sort()
+
+    def owner(self, name: str) -> Scope | None:
+        """The scope that defines `name`: this one or an enclosing one."""
+        scope: Scope | None = self
+        while scope is not None and name not in scope.defined:
+            scope = scope.parent
+        return scope
+
+    def stored(self, name: str) -> Stored | None:
+        """The initializer or Constant node behind `name`."""
+        if (scope := self.owner(name)) is None:
+            return None
+        if name in scope.initializers:
+            return Stored(scope.initializers[name], name in scope._inputs and self.model.proto.ir_version >= 4)
+        node = scope.producers.get(name)
+        if node is None or node.op != "Constant" or len(node.proto.attribute) != 1 or node.refers_to_caller:
+            return None
+        (attribute,) = node.proto.attribute
+        if attribute.HasField("t"):
+            return Stored(attribute.t, False)
+        if dtype := _CONSTANT_SHORTHANDS.get(attribute.type):
+            return Stored(numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype)), False)
+        return None
+
+    def _index(self, position: int, node: NodeProto, found: list[Scope]) -> Node:
+        inputs = tuple(node.input)
+        reads = [name for name in inputs if name]
+        if node.attribute:
+            for graph in subgraphs(node):
+                inner = Scope(self.model, graph, self, found)
+                reads += [name for name in inner.uses if name not in inner.defined]
+        return Node(node, position, op_name(node), inputs, tuple(node.output), tuple(reads))
+
+    def _pinned(self) -> Iterator[str]:
+        """Values that something other than a node refers to."""
+        if isinstance(self.body, GraphProto):
+            for annotation in self.body.quantization_annotation:
+                yield from (entry.value for entry in annotation.quant_parameter_tensor_names)
+        if self.number == 0:
+            proto = self.model.proto
+            yield from (name for body in training_bodies(proto) for node in body.node for name in node.input)
+            for training in proto.training_info:
+                yield from (entry.key for entry in (*training.initialization_binding, *training.update_binding))
+
+    def _check_names(self) -> None:
+        names = (*self.defined, *self.uses, *(node.op for node in self.nodes))
+        if garbled := next((name for name in names if not isinstance(name, str)), None):
+            raise FileError(f"{self.model.path} is corrupt: the name {garbled!r:.60} is not UTF-8 text.")
+        made = Counter(name for node in self.nodes for name in node.outputs if name)
+        if twice := next((name for name, count in made.items() if count > 1), None):
+            raise FileError(f"{self.model.path} is invalid: more than one node writes '{twice}'.")
+
+    def _sort(self) -> list[Node]:
+        waiting = {node: sum(name in self.producers for name in node.reads) for node in self.nodes}
+        order = [node for node in self.nodes if not waiting[node]]
+        for rank, node in enumerate(order):
+            node.rank = rank
+            for name in node.outputs:
+                for consumer in self.consumers.get(name, ()):
+                    waiting[consumer] -= 1
+                    if not waiting[consumer]:
+                        order.append(consumer)
+        if stuck := next((node for node in self.nodes if waiting[node]), None):
+            raise FileError(f"{self.model.path} has a cycle in its graph, at or before node '{stuck.name}'.")
+        return order
+
+
+_CONSTANT_SHORTHANDS: dict[int, type] = {
+    AttributeProto.FLOAT: np.float32,
+    AttributeProto.FLOATS: np.float32,
+    AttributeProto.INT: np.int64,
+    AttributeProto.INTS: np.int64,
+}
+
+
+def index_scopes(model: Model) -> list[Scope]:
+    """A scope for each of `walk.bodies`, in that order."""
+    scopes: list[Scope] = []
+    bodies: list[Body] = [model.proto.graph, *model.proto.functions]
+    for body in bodies:
+        Scope(model, body, None, scopes)
+    if not model.proto.opset_import and any("." not in node.op for node in scopes[0].nodes):
+        raise FileError(f"{model.path} names no opset: it is truncated, or older than ONNX 1.0.")
+    return scopes

@@ -1,0 +1,159 @@
+"""The element type and shape of a value, also where ONNX's own inference gives up."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+from onnx import GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
+
+from act_rewrite.model.opsets import CONTRIB, schema
+from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.walk import Body, bodies
+
+Shape: TypeAlias = tuple[int | str | None, ...]
+Value: TypeAlias = tuple[Scope, str]
+
+FLOATS: frozenset[int] = frozenset(
+    {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+)
+
+_MAX_CALL_DEPTH = 32
+
+
+def shape_of(tensor: TypeProto.Tensor) -> Shape | None:
+    """A declared shape, in which a size that is neither fixed nor named is None. Some exporters write -1."""
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _symbol(dim.dim_param)
+        for dim in tensor.shape.dim
+    )
+
+
+def type_name(element_type: int) -> str:
+    return str(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def _symbol(name: str) -> str | None:
+    return name if isinstance(name, str) and name not in ("", "?", "-1", "None") else None
+
+
+class Types:
+    """Answers come from declarations, then from ONNX's inference, then from neighbouring values."""
+
+    def __init__(self, scopes: Sequence[Scope]) -> None:
+        self._scopes = scopes
+        self._declared = [_declarations(scope.body) for scope in scopes]
+        self._found: dict[Value, frozenset[int]] = {}
+
+    def shape(self, scope: Scope, name: str) -> Shape | None:
+        if (stored := scope.stored(name)) and not stored.overridable:
+            return tuple(stored.tensor.dims)
+        shapes = (shape_of(each) for each in self._tensor_types(scope, name))
+        return next((shape for shape in shapes if shape is not None), None)
+
+    def rank(self, scope: Scope, name: str) -> int | None:
+        shape = self.shape(scope, name)
+        return None if shape is None else len(shape)
+
+    def element_types(self, scope: Scope, name: str, depth: int = 0) -> frozenset[int]:
+        """One type; several in a function that is called with several; none if it cannot be told."""
+        start = (scope.owner(name) or scope, name)
+        seen, certain, likely = {start}, deque([start]), deque[Value]()
+        types: frozenset[int] = frozenset()
+        while (certain or likely) and not types:
+            value = (certain or likely).popleft()
+            if value in self._found:
+                types = self._found[value]
+                continue
+            if known := self._element_type(*value):
+                types = frozenset({known})
+                continue
+            for queue, names in ((certain, _same_type(*value)), (likely, self._likely_source(*value))):
+                fresh = dict.fromkeys((value[0].owner(each) or value[0], each) for each in names)
+                queue += [each for each in fresh if each not in seen]
+                seen.update(fresh)
+        if not types and depth < _MAX_CALL_DEPTH:
+            self._found |= dict.fromkeys(seen, types)  # ends the recursion of a function that calls itself
+            passed = [self.element_types(*actual, depth + 1) for each in seen for actual in self._actuals(*each)]
+            types = frozenset().union(*passed) if all(passed) else types
+        self._found |= dict.fromkeys(seen, types)
+        return types
+
+    def _element_type(self, scope: Scope, name: str) -> int:
+        if stored := scope.stored(name):
+            return stored.tensor.data_type
+        if (node := scope.producers.get(name)) and node.op == "Cast" and not node.refers_to_caller:
+            return to if isinstance(to := node.attributes.get("to"), int) else 0
+        return next((each.elem_type for each in self._tensor_types(scope, name) if each.elem_type), 0)
+
+    def _tensor_types(self, scope: Scope, name: str) -> Iterator[TypeProto.Tensor]:
+        number = (scope.owner(name) or scope).number
+        if name in self._declared[number]:
+            yield self._declared[number][name]
+        if name in self._inferred[number]:
+            yield self._inferred[number][name]
+
+    def _likely_source(self, scope: Scope, name: str) -> list[str]:
+        """onnxruntime's ops compute in the type of their first input, or of their first float input."""
+        node = scope.producers.get(name)
+        if node is None or name != node.outputs[0] or schema(node.op, scope.opset):
+            return []
+        if node.op.rpartition(".")[0] not in ("", CONTRIB, "poptorch.custom_ops") or not node.input(0):
+            return []
+        takes_integers = any(word in node.op for word in ("Embed", "Quantize", "Integer", ".Q"))
+        if takes_integers:
+            return [each for each in node.reads if self._element_type(scope, each) in FLOATS][:1]
+        return [node.inputs[0]]
+
+    def _actuals(self, scope: Scope, name: str) -> Iterator[Value]:
+        """What the callers of a function pass for one of its inputs."""
+        if scope.function is scope.body and scope.function is not None and name in scope.inputs:
+            for caller, node in self._calls[scope.function.domain, scope.function.name]:
+                if actual := node.input(scope.inputs.index(name)):
+                    yield caller, actual
+
+    @cached_property
+    def _calls(self) -> dict[tuple[str, str], list[tuple[Scope, Node]]]:
+        calls = defaultdict(list)
+        for scope in self._scopes:
+            for node in scope.nodes:
+                calls[node.proto.domain, node.proto.op_type].append((scope, node))
+        return calls
+
+    @cached_property
+    def _inferred(self) -> list[dict[str, TypeProto.Tensor]]:
+        try:
+            inferred = shape_inference.infer_shapes(self._scopes[0].model.proto)
+        except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError):
+            return self._declared  # many models that run do not satisfy ONNX's inference
+        return [_declarations(body) for body in bodies(inferred)]
+
+
+def _declarations(body: Body) -> dict[str, TypeProto.Tensor]:
+    values = (*body.value_info, *body.output, *body.input) if isinstance(body, GraphProto) else body.value_info
+    return {each.name: each.type.tensor_type for each in values if each.type.HasField("tensor_type")}
+
+
+def _same_type(scope: Scope, name: str) -> Iterator[str]:
+    """The values that the standard requires to have the type of `name`."""
+    for node in (scope.producers.get(name), *scope.consumers.get(name, ())):
+        if node is not None:
+            names = (*node.inputs, *node.outputs)
+            variables = _type_variables(node.op, scope.opset, len(node.inputs), len(node.outputs))
+            own = {variable for each, variable in zip(names, variables, strict=True) if each == name} - {None}
+            yield from (each for each, variable in zip(names, variables, strict=True) if each and variable in own)
+
+
+@lru_cache(maxsize=1024)
+def _type_variables(op: str, opset: int, inputs: int, outputs: int) -> tuple[str | None, ...]:
+    definition = schema(op, opset)
+    if definition is None:
+        return (None,) * (inputs + outputs)
+    variables: list[str | None] = []
+    for formals, count in ((definition.inputs, inputs), (definition.outputs, outputs)):
+        for index in range(count):
+            formal = formals[min(index, len(formals) - 1)] if formals else None
+            variables.append(formal.type_str if formal and formal.is_homogeneous else None)
+    return tuple(variables)

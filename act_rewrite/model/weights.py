@@ -1,0 +1,120 @@
+"""Weights as ranges of bytes in files."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path, PureWindowsPath
+from typing import Self
+
+from onnx import TensorProto, helper
+
+from act_rewrite.errors import FileError
+
+# Smaller tensors stay in memory: onnxruntime's shape inference cannot read shapes or axes from a file.
+LARGE = 16 * 1024
+
+# The location that marks a tensor whose bytes still lie inside the model's own file. No path spells it.
+EMBEDDED = "\0act-rewrite:embedded"
+
+_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+
+
+@dataclass(frozen=True, order=True)
+class Source:
+    """A file as it was when the model was read."""
+
+    path: Path
+    size: int
+    version: tuple[int, int]
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> Self:
+        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns))
+
+    @contextmanager
+    def open(self) -> Iterator[FileIO]:
+        """The file, for reading. Bytes from a file that has since changed are never passed on as weights."""
+        try:
+            file = FileIO(self.path)
+        except OSError as error:
+            raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
+        with file:
+            yield file
+            if Source.of(self.path, os.fstat(file.fileno())) != self:
+                raise FileError(f"{self.path} changed while it was being read. Run the command again.")
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    source: Source
+    offset: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+    def read(self) -> bytes:
+        with self.source.open() as file:
+            file.seek(self.offset)
+            return file.read(self.length)
+
+
+def declared_size(tensor: TensorProto) -> int | None:
+    """The bytes that a tensor's type and shape call for, or None if its elements have no fixed size."""
+    if tensor.data_type == TensorProto.STRING or tensor.data_type not in helper.get_all_tensor_dtypes():
+        return None
+    name = TensorProto.DataType.Name(tensor.data_type)
+    whole_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    bits = next((bits for kind, bits in _BITS.items() if kind in name), 8 * whole_bytes)
+    return (math.prod(tensor.dims) * bits + 7) // 8
+
+
+def external_entries(tensor: TensorProto) -> dict[str, str]:
+    """Where an external tensor says that its bytes lie. Empty for any other tensor."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return {}
+    return {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make `tensor` external. A checksum would describe the file that it left, so that goes."""
+    place = {"location": location, "offset": str(offset), "length": str(length)}
+    others = [entry for entry in tensor.external_data if entry.key not in (*place, "checksum")]
+    del tensor.external_data[:]
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=value)
+    tensor.external_data.extend(others)
+    tensor.data_location = TensorProto.EXTERNAL
+
+
+def find_data_file(model: Path, location: str) -> Source:
+    """The external data file at `location`, which must stay within the model's folder.
+
+    As in onnxruntime, a link may also lead into the folder that the model itself links into.
+    That is how a Hugging Face cache is laid out.
+    """
+    if not isinstance(location, str) or not location or "\0" in location:
+        raise FileError(f"{model} has an external tensor whose location is not a file name.")
+    path = Path(os.path.realpath(model.parent / location))
+    folders = (model.parent.resolve(), model.resolve().parent)
+    if PureWindowsPath(location).anchor or not any(map(path.is_relative_to, folders)):
+        raise FileError(
+            f"{model} keeps weights in '{location}', which is absolute or leads outside the model's folder. "
+            "Put the data file beside the model, under a relative name."
+        )
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise FileError(
+            f"{model} needs the external data file '{location}', which is missing or unreadable: {error.strerror}."
+        ) from error
+    if not path.is_file():
+        raise FileError(f"{model} keeps weights in '{location}', which is not a regular file.")
+    return Source.of(path, status)
