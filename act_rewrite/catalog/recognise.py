@@ -1,5 +1,6 @@
 """Tell which activation an expression is, by comparing normal forms."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from act_rewrite.expr.tree import Expr, X, ops
 
 # A factor this close to 1 is more likely a wrong constant than a scale that was merged in.
 _SUSPECT_SCALE = 0.25
+_NEAR = 1.0
 
 _BEND: Array = np.linspace(-4, 4, 81)
 _WIDE: Array = np.concatenate([_BEND, [-50, -20, -10, -6, 6, 10, 20, 50]])
@@ -42,7 +44,7 @@ class Match:
 class NearMiss:
     activation: Activation
     gap: float
-    """The largest difference on [-4, 4]."""
+    """The largest difference on [-4, 4], or infinity if only the gate is there."""
 
 
 @lru_cache(maxsize=4096)
@@ -70,7 +72,7 @@ def recognise(expr: Expr, tolerance: float) -> Match | None:
 
 @lru_cache(maxsize=4096)
 def near_miss(expr: Expr, tolerance: float) -> NearMiss | None:
-    """The gated activation that an unrecognised `expr` resembles: x times the same kind of gate."""
+    """The gated activation that an unrecognised `expr` resembles, or whose gate it holds."""
     misses = []
     with suppress(NoNormalForm):
         normal = normal_form(expr, tolerance)
@@ -78,14 +80,22 @@ def near_miss(expr: Expr, tolerance: float) -> NearMiss | None:
             for function, expected in _functions(activation, tuple(activation.parameters.items()), tolerance):
                 if _gates(normal) & _gates(expected):
                     size = float(np.abs(evaluate(expr, _BEND) - evaluate(function, _BEND)).max())
-                    if size <= 1:
+                    if size <= _NEAR:
                         misses.append((normal.shape != expected.shape, size, activation))
+                if _shares_a_telling_atom(normal, expected, tolerance):
+                    misses.append((True, math.inf, activation))
     if not misses:
         return None
     _, size, activation = min(misses, key=lambda miss: miss[:2])
     return NearMiss(activation, size)
 
 
+def owner_of(op: str) -> Activation | None:
+    """The most general activation that `op` computes."""
+    return next((each for each in reversed(ACTIVATIONS.values()) if _owns(each, op)), None)
+
+
+@lru_cache(maxsize=4096)
 def _owns(activation: Activation, op: str) -> bool:
     lone_ops = (activation.usual(form) for form in activation.forms if not form.swap)
     return any(op == each.op for each in activation.composites) or any(
@@ -134,3 +144,13 @@ def _gates(normal: Polynomial) -> set[str]:
     """The ops of the atoms that multiply x."""
     (x,), _ = VARIABLE.terms[0]
     return {each.op for monomial, _ in normal.terms if x in monomial for each in monomial} - {x.op}
+
+
+def _shares_a_telling_atom(normal: Polynomial, expected: Polynomial, tolerance: float) -> bool:
+    """Any Erf points to a GELU, and so does a Sigmoid of its cubic. A Sigmoid of a line points nowhere."""
+    ours, theirs = ([each for monomial, _ in poly.terms for each in monomial] for poly in (normal, expected))
+    return any(
+        a.op == b.op == "Erf" or (a.op == b.op == "Sigmoid" and len(b.arg.terms) > 1 and a.arg.close_to(b.arg, tolerance))
+        for a in ours
+        for b in theirs
+    )

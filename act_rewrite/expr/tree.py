@@ -141,7 +141,7 @@ class Composite:
     formula: Callable[..., Expr]
     defaults: Mapping[str, Any]
 
-    def __call__(self, x: Expr, **attributes: Any) -> Expr:
+    def __call__(self, x: Expr, /, **attributes: Any) -> Expr:
         attributes = {name: type(usual)(attributes.get(name, usual)) for name, usual in self.defaults.items()}
         return call(self.op, x, meaning=self.formula(x, **attributes), **attributes)
 

@@ -1,5 +1,6 @@
 """A model in memory: its graph, and where on disk its weights lie."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -44,6 +45,15 @@ class Model:
         if (span := self.span(tensor)) is not None:
             tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=span.read())
         return numpy_helper.to_array(tensor)
+
+    def ints(self, tensor: TensorProto) -> list[int]:
+        """The values of a small integer tensor, such as a list of axes. Empty for any other tensor."""
+        if tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) or math.prod(tensor.dims) > 64:
+            return []
+        try:
+            return [int(each) for each in self.array(tensor).flat]
+        except ValueError:
+            return []  # its data does not fit its shape
 
     @property
     def has_external_data(self) -> bool:

@@ -1,0 +1,150 @@
+"""What a caller can ask for. Each layer takes only its own group; `Options` is all of them together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TypeAlias
+
+from act_rewrite.errors import UsageError
+from act_rewrite.names import choose
+
+AnyPath: TypeAlias = str | PathLike[str]
+
+Limit: TypeAlias = float | Mapping[str | None, float] | None
+"""One number for every output, or a number by output name, with the key None for all the others."""
+
+DEVICES = ("auto", "cpu", "gpu", "cuda", "webgpu")
+OPT_LEVELS = ("off", "basic", "extended", "all")
+MAX_SAMPLES = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """What to rewrite. If nothing is selected, `portable` is."""
+
+    gelu: str | None = None
+    forms: Mapping[str, str] = field(default_factory=dict)
+    """A form for each named activation."""
+    site_forms: Mapping[str, str] = field(default_factory=dict)
+    """A form for each named site, which wins over its activation's."""
+    portable: bool = False
+    avoid: Sequence[str] = ()
+    fuse: bool = False
+    fold_scales: bool = False
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    allow_missing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """Which inputs the models run on."""
+
+    inputs: AnyPath | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    samples: int | None = None
+    seed: int = 0
+    save_inputs: AnyPath | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How onnxruntime runs the models."""
+
+    device: str = "auto"
+    provider: str | None = None
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    threads: int | None = None
+    opt_level: str = "all"
+    latency: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What the gate allows."""
+
+    max_abs: Limit = None
+    max_rel_l2: Limit = None
+    min_cosine: Limit = None
+    min_top1: Limit = None
+    max_slowdown: float | None = None
+
+    def drift_limits(self) -> dict[str, Mapping[str | None, float]]:
+        """The drift limits that are set, by option name and then by output."""
+        given = {
+            "max-abs": self.max_abs,
+            "max-rel-l2": self.max_rel_l2,
+            "min-cosine": self.min_cosine,
+            "min-top1": self.min_top1,
+        }
+        return {
+            name: limit if isinstance(limit, Mapping) else {None: limit}
+            for name, limit in given.items()
+            if limit not in (None, {})
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(InputOptions, RunOptions, Limits):
+    """The options of `compare`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", choose(self.device, DEVICES, "device"))
+        object.__setattr__(self, "opt_level", choose(self.opt_level, OPT_LEVELS, "optimisation level"))
+        _require(self.provider is None or self.device == "auto", "Pass --device or --provider, not both.")
+        _within("samples", self.samples, 1, MAX_SAMPLES)
+        _within("seed", self.seed, 0)
+        _within("threads", self.threads, 1, 1024)
+        _within("max-slowdown", self.max_slowdown, 0.01)
+        _require(self.latency or self.max_slowdown is None, "--max-slowdown cannot be checked with --no-latency.")
+        for size in self.dims.values():
+            _within("dim", size, 0)
+        for size in (size for shape in self.shapes.values() for size in shape):
+            _within("shape", size, 0)
+        for name, (low, high) in self.ranges.items():
+            _require(low <= high and math.isfinite(high - low), f"--range {name} needs finite LO <= HI.")
+        _require(
+            self.inputs is None or not (self.dims or self.shapes or self.ranges),
+            "--dim, --shape and --range describe generated inputs, so they cannot go with --inputs.",
+        )
+        for name, by_output in self.drift_limits().items():
+            for limit in by_output.values():
+                _within(name, limit, -1 if name == "min-cosine" else 0, 1 if "min" in name else math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Selection, CompareOptions):
+    """The options of `rewrite`."""
+
+    output: AnyPath | None = None
+    keep_failed: bool = False
+    dry_run: bool = False
+    verify: bool = True
+    trace: bool = False
+    auto: bool = False
+    time_budget: float = 25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("avoid", "only", "skip"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+        _within("time-budget", self.time_budget, 0.1)
+        _require(
+            self.verify or not (self.auto or self.trace or self.save_inputs),
+            "--auto, --trace and --save-inputs run the model, so they cannot go with --no-verify.",
+        )
+        _require(self.latency or not self.auto, "--auto times the model, so it cannot go with --no-latency.")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def _within(option: str, value: float | None, low: float, high: float = math.inf) -> None:
+    bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+    _require(value is None or low <= value <= high, f"--{option} must be {bounds}, not {value}.")

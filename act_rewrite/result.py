@@ -1,0 +1,216 @@
+"""The outcome of a run as plain data. Field names are the keys of the JSON report."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, Literal, TypeAlias
+
+Verdict: TypeAlias = Literal["pass", "fail", "inconclusive", "unchecked"]
+Status: TypeAlias = Literal["rewritten", "unchanged", "skipped"]
+Speed: TypeAlias = Literal["faster", "slower", "same"]
+
+
+@dataclass(frozen=True)
+class Notice:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """One question that the gate asked."""
+
+    code: str
+    name: str
+    outcome: Literal["pass", "fail", "inconclusive"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteTrace:
+    low: float
+    high: float
+    """The range of the inputs that the site saw."""
+    local_error: float
+    """The largest error of the form on those inputs."""
+    rel_l2: float
+    """The drift at the site's output, from this site and all before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteReport:
+    name: str
+    activation: str
+    found: str
+    """The op that computes it, or `subgraph`."""
+    function: str | None = None
+    """For an activation with several functions, such as GELU, the one that the site computes."""
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    dtype: str | None = None
+    scope: str = "graph"
+    form: str | None = None
+    status: Status = "unchanged"
+    reason: str | None = None
+    same_function: bool | None = None
+    formula_error: float | None = None
+    trace: SiteTrace | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curve:
+    """The error of a form that changes the function, against x."""
+
+    label: str
+    x: Sequence[float]
+    error: Sequence[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceReport:
+    provider: str
+    name: str | None = None
+    software: bool = False
+    """Whether the provider's device is a GPU emulated on the CPU."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    threads: int | None = None
+    opt_level: str = "all"
+    onnxruntime: str = ""
+    nodes: Mapping[str, int] = field(default_factory=dict)
+    """How many nodes of the rewritten model ran on each provider."""
+    kernels: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The ops that ran after optimisation, for `original` and for `rewritten`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputReport:
+    generated: bool
+    source: str | None
+    seed: int | None
+    samples: int
+    shapes: Mapping[str, Sequence[int]]
+    ranges: Mapping[str, Sequence[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputDrift:
+    """Drift over all samples, where both models are finite. A figure that does not apply is None."""
+
+    name: str
+    dtype: str
+    discrete: bool = False
+    """Whether the values are integers, booleans or strings. `top1` is then the share that is equal."""
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    rel_l2: float | None = None
+    cosine: float | None = None
+    top1: float | None = None
+    new_nonfinite: int = 0
+    reference_nonfinite: int = 0
+    elements: int = 0
+    flat: bool = False
+    """Whether the reference is nearly constant or zero, so that it shows little drift."""
+    mismatch: str | None = None
+    """How the output's shape or type changed, if it did."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift:
+    outputs: Sequence[OutputDrift]
+    reference: Literal["original", "exact lowering"] = "original"
+    fused_back: Mapping[str, int] = field(default_factory=dict)
+    """Activation kernels that onnxruntime rebuilt from the rewritten nodes."""
+    unoptimised: Sequence[OutputDrift] | None = None
+    """The drift with onnxruntime's optimisations off, where they hid the rewrite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latency:
+    """`ratio` is the median of rewritten / original over the pairs, with its 99% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    verdict: Speed
+    original_ms: float
+    rewritten_ms: float
+    original_times_ms: Sequence[float]
+    rewritten_times_ms: Sequence[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    activation_share: float | None
+    """The share of run time that goes when the listed sites are deleted outright."""
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    label: str
+    rel_l2: float | None
+    max_abs: float | None
+    ratio: float | None
+    low: float | None
+    high: float | None
+    outcome: str
+    chosen: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    candidates: Sequence[Candidate]
+    conclusion: str
+    seconds: float
+    held_out: int
+    """How many samples the final check used that the search did not."""
+    reproduce: Sequence[str]
+    """The command-line arguments that give the same model without a search."""
+    config: Mapping[str, Any] | None = None
+    """Where forms are mixed, the contents of the file that `reproduce` passes to --config."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    schema: int = 1
+    command: Literal["rewrite", "inspect", "compare"]
+    verdict: Verdict
+    model: str
+    other: str | None = None
+    """The second model of `compare`."""
+    output: str | None = None
+    """Where the model was saved, or None if it was not."""
+    opset: int | None = None
+    failures: Sequence[Notice] = ()
+    warnings: Sequence[Notice] = ()
+    checks: Sequence[Check] = ()
+    sites: Sequence[SiteReport] = ()
+    folded_scales: int = 0
+    remaining: Mapping[str, int] = field(default_factory=dict)
+    seen: Mapping[str, int] = field(default_factory=dict)
+    """Ops that compute or hold an activation, which the catalog does not rewrite."""
+    device: DeviceReport | None = None
+    inputs: InputReport | None = None
+    drift: Drift | None = None
+    latency: Latency | None = None
+    trace: Trace | None = None
+    search: Search | None = None
+    curves: Sequence[Curve] = ()
+
+    @property
+    def exit_code(self) -> int:
+        return {"fail": 1, "inconclusive": 4}.get(self.verdict, 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report. A figure that is not finite is None."""
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    return _plain(vars(value)) if is_dataclass(value) else value

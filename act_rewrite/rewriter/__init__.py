@@ -1,0 +1,1 @@
+"""Find activation sites, plan what each becomes, and apply the plan."""

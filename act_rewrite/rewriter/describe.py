@@ -1,0 +1,111 @@
+"""Put sites and plans into the words of the report."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from act_rewrite.catalog.figures import float16_overflow, gap
+from act_rewrite.expr.evaluate import evaluate
+from act_rewrite.model.scope import Scope
+from act_rewrite.model.types import FLOATS, type_name
+from act_rewrite.result import Curve, Notice, SiteReport, SiteTrace
+from act_rewrite.rewriter.find import Survey
+from act_rewrite.rewriter.forms import error_of
+from act_rewrite.rewriter.plan import Decision, Plan
+from act_rewrite.rewriter.request import Request, matches
+from act_rewrite.rewriter.site import Site
+
+
+def site_report(decision: Decision, trace: SiteTrace | None = None) -> SiteReport:
+    site, decided = decision.site, decision.form_name is not None and decision.reason is None
+    return SiteReport(
+        name=site.name,
+        activation=site.activation.name,
+        found=site.found,
+        function=function_name(site),
+        parameters={name: float(f"{value:.7g}") for name, value in site.match.parameters.items()} if site.match else {},
+        dtype=", ".join(sorted(map(type_name, site.types & FLOATS))) or None,
+        scope=_scope_name(site.scope),
+        form=decision.form_name,
+        status=decision.status,
+        reason=decision.reason,
+        same_function=not decision.error if decided else None,
+        formula_error=decision.error if decided else None,
+        trace=trace,
+    )
+
+
+def function_name(site: Site) -> str | None:
+    """Which function a site computes, where its activation has more than one."""
+    own_forms = [form for form in site.activation.forms if not form.swap]
+    if site.match is None or not any(error_of(site.match, form) for form in own_forms):
+        return None
+    return next(form.name for form in own_forms if not error_of(site.match, form))
+
+
+def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
+    """What someone should know about a plan before deploying its result."""
+    for option, patterns in (("--only", request.only), ("--skip", request.skip)):
+        for pattern in patterns:
+            if not any(matches(site.name, pattern) for site in survey.sites):
+                yield Notice("unused-filter", f"{option} '{pattern}' matches no site. `inspect` lists their names.")
+
+    stuck = [each for each in plan.decisions if each.asked and each.reason and not request.excludes(each.site.name)]
+    for name, count in Counter(each.site.activation.name for each in stuck).items():
+        yield Notice("skipped", f"{count} {name} site{'s were' if count > 1 else ' was'} skipped.")
+
+    yield from dict.fromkeys(notice for each in plan.rewritten for notice in _cautions(each))
+
+    opset = survey.scopes[0].opset
+    if opset >= 14 and any(each.site.found == "HardSwish" and each.form_name == "clip" for each in plan.rewritten):
+        yield Notice("may-fuse-back", "A converter that runs after this step may fuse the nodes back into HardSwish.")
+    if any(each.site.found in ("Gelu", "HardSwish", "Mish", "Swish") for each in plan.rewritten):
+        yield Notice("opset-unchanged", f"Removing an op does not lower the opset: the model still declares {opset}.")
+    if request.fold_scales and not plan.folds:
+        yield Notice("nothing-folded", "--fold-scales found no scalar Mul or Add beside an activation of an image.")
+
+
+def _cautions(decision: Decision) -> Iterator[Notice]:
+    site, form, expr = decision.site, decision.form, decision.expr
+    if not (form and expr and site.match):
+        return
+    subject = f"The {site.activation.name} form '{form.name}'"
+    if form.caution:
+        yield Notice("needs-retraining" if form.swap else "risky-form", f"{subject} {form.caution}.")
+    if TensorProto.FLOAT16 in site.types and expr is not site.spelling:
+        start = float16_overflow(expr, site.match.written_as(site.activation.forms[0]))
+        if start is not None:
+            yield Notice(
+                "float16-overflow",
+                f"{subject} overflows in float16 from x = {start:.4g}. "
+                "onnxruntime's CPU provider computes in float32 and hides this.",
+            )
+
+
+def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
+    """One curve for each change of function, over the traced inputs or else where activations bend."""
+    groups: dict[tuple[object, ...], list[Decision]] = {}
+    for each in plan.rewritten:
+        if each.error and each.site.match:
+            groups.setdefault((each.site.match.function, each.expr), []).append(each)
+    result = []
+    for first, *others in list(groups.values())[:8]:
+        assert first.site.match and first.expr and first.form
+        seen = [traces[each.site.name] for each in (first, *others) if each.site.name in traces]
+        low, high = min((each.low for each in seen), default=-6), max((each.high for each in seen), default=6)
+        peak = gap(first.site.match.function, first.expr).at
+        x = np.unique(np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high).round(4))
+        error = evaluate(first.expr, x) - evaluate(first.site.match.function, x)
+        source = " ".join(filter(None, [function_name(first.site), first.site.activation.name]))
+        result.append(
+            Curve(label=f"{source} to {first.form.name}", x=x.tolist(), error=[float(f"{y:.4g}") for y in error])
+        )
+    return result
+
+
+def _scope_name(scope: Scope) -> str:
+    if scope.function is not None:
+        return f"function {scope.function.name}"
+    return "graph" if scope.parent is None else f"subgraph {scope.body.name}"

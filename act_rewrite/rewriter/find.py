@@ -1,0 +1,220 @@
+"""Find every activation site in a model, without touching it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from act_rewrite.catalog.activation import Activation, Form
+from act_rewrite.catalog.recognise import Match, NearMiss, near_miss, owner_of, recognise
+from act_rewrite.expr.tree import Expr, X, ops, substitute
+from act_rewrite.model.model import Model
+from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.types import FLOATS, Types
+from act_rewrite.rewriter.carriers import is_carrier, split
+from act_rewrite.rewriter.lift import CONVERSIONS, Lifter, Region
+from act_rewrite.rewriter.scalars import Scalars, step_of
+from act_rewrite.rewriter.site import Refusal, Site
+
+# People type 1.41421 and 3.14159, and a coefficient may be the product of three rounded constants.
+_TYPED_TOLERANCE = 1e-4
+_ROUNDING_STEPS = 2
+
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Identity"}
+_HOLDS_AN_ACTIVATION = re.compile(r"elu|silu|glu|swish|softplus|sigmoid|tanh|moe|LSTM$|GRU$|RNN$", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A model with all that was learned about it."""
+
+    model: Model
+    scopes: list[Scope]
+    types: Types
+    scalars: Scalars
+    sites: list[Site]
+    seen: Mapping[str, int]
+    """Ops that compute or hold an activation and are no site."""
+
+
+def survey(model: Model) -> Survey:
+    scopes = index_scopes(model)
+    types, scalars = Types(scopes), Scalars()
+    sites = [site for scope in scopes for site in _Finder(scope, types, scalars).sites()]
+    in_a_site = {node for site in sites for node in site.nodes}
+    functions = {(function.domain, function.name) for function in model.proto.functions}
+    seen = Counter(
+        node.op
+        for scope in scopes
+        for node in scope.nodes
+        if node not in in_a_site
+        and _holds_an_activation(node)
+        and (node.proto.domain, node.proto.op_type) not in functions
+    )
+    return Survey(model, scopes, types, scalars, list(_named_apart(sites)), dict(seen.most_common()))
+
+
+def _holds_an_activation(node: Node) -> bool:
+    by_name = _HOLDS_AN_ACTIVATION.search(node.op.rpartition(".")[2]) and not owner_of(node.op)
+    return bool(by_name) or any(str(each.name).startswith("activation") for each in node.proto.attribute)
+
+
+def _named_apart(sites: list[Site]) -> Iterator[Site]:
+    """Branches and functions may repeat a name, and options must be able to tell their sites apart."""
+    count = Counter[str]()
+    for site in sites:
+        count[site.name] += 1
+        yield site if count[site.name] == 1 else replace(site, name=f"{site.name}#{count[site.name]}")
+
+
+@dataclass(frozen=True, eq=False)
+class _Found:
+    region: Region
+    match: Match
+
+
+@dataclass(frozen=True, eq=False)
+class _Missed:
+    region: Region
+    miss: NearMiss
+
+
+class _Finder:
+    """The sites of one scope. Every node is tried as the end of a region, and the largest match wins."""
+
+    def __init__(self, scope: Scope, types: Types, scalars: Scalars) -> None:
+        self._scope, self._types = scope, types
+        self._lifter = Lifter(scope, types, scalars)
+        self._found: dict[Node, _Found] = {}
+        self._missed: list[_Missed] = []
+
+    def sites(self) -> list[Site]:
+        spoken_for: set[Node] = set()
+        for root in reversed(self._scope.order):
+            if root not in spoken_for and root.op not in CONVERSIONS and root.op != "Identity":
+                self._examine(root)
+                if (found := self._found.get(root)) and found.match.activation.gated and found.match.scale == 1:
+                    spoken_for.update(set(found.region.nodes) - set(found.region.cuts))
+
+        sites = [self._site(each.region, each.match.activation, each.match) for each in self._winners()]
+        sites += self._near_misses(sites)
+        in_a_site = {node for site in sites for node in site.nodes}
+        for node in self._scope.nodes:
+            if is_carrier(node):
+                sites.append(self._carrier(node))
+            elif node not in in_a_site and node.outputs and (activation := owner_of(node.op)):
+                reason = "its parameters are not constants that define this activation"
+                sites.append(self._bare(node, activation, reason))
+        floats = (site for site in sites if site.types & FLOATS or not site.types)
+        return sorted(floats, key=lambda site: site.root.position)
+
+    def _examine(self, root: Node) -> None:
+        """Of two regions that end here, the larger counts only if it is another activation."""
+        for region in self._lifter.regions(root):
+            if _ARITHMETIC.issuperset(ops(region.expr)):
+                continue
+            tolerance = _tolerance(self._types_of(region).union(*(each.types for each in region.constants)))
+            match, best = recognise(region.expr, tolerance), self._found.get(root)
+            if match is None:
+                if miss := near_miss(region.expr, tolerance):
+                    self._missed.append(_Missed(region, miss))
+            elif best is None or best.match.activation is not match.activation:
+                if region.doubt:
+                    self._missed.append(_Missed(region, NearMiss(match.activation, 0)))
+                    return
+                self._found[root] = _Found(region, match)
+                if match.activation.gated:
+                    return
+
+    def _winners(self) -> Iterator[_Found]:
+        nearly_whole = {cut for each in self._missed if each.miss.gap < math.inf for cut in each.region.cuts}
+        claimed: set[Node] = set()
+        roots: set[Node] = set()
+        for root, found in sorted(self._found.items(), key=lambda item: -len(item[1].region.nodes)):
+            overlaps = root in claimed or not roots.isdisjoint(found.region.nodes)
+            part_of_a_near_miss = found.match.scale != 1 and root in nearly_whole
+            if not (overlaps or part_of_a_near_miss or self._ends_earlier(found)):
+                claimed.update(found.region.nodes)
+                roots.add(root)
+                yield found
+
+    def _ends_earlier(self, found: _Found) -> bool:
+        """Whether the region is a whole activation followed by a scale, which should stay as it is."""
+        inner = (self._found[cut].match for cut in found.region.cuts if cut in self._found)
+        return any(
+            each.scale == 1
+            and each.activation is found.match.activation
+            and (found.match.scale != 1 or each.parameters == found.match.parameters)
+            for each in inner
+        )
+
+    def _near_misses(self, sites: list[Site]) -> Iterator[Site]:
+        """The closest miss of each cluster. It claims no nodes: an op inside is still a site of its own."""
+        explained = {node for site in sites if site.activation.gated for node in site.nodes}
+        taken = {(node, site.activation) for site in sites for node in site.nodes}
+        for each in sorted(self._missed, key=lambda each: (each.miss.gap, len(each.region.nodes))):
+            telling = [node for node in each.region.nodes if node.op not in _ARITHMETIC]
+            if any(node in explained or (node, each.miss.activation) in taken for node in telling):
+                continue
+            explained.update(telling)
+            yield replace(self._site(each.region, each.miss.activation, None), obstacle=_why_not(each))
+
+    def _site(self, region: Region, activation: Activation, match: Match | None) -> Site:
+        rank = max((each.rank for each in region.constants), default=0)
+        raises_rank = rank and (self._types.rank(self._scope, region.input) or 0) < rank
+        return Site(
+            name=region.nodes[0].name,
+            scope=self._scope,
+            nodes=region.nodes,
+            inputs=(region.input,),
+            activation=activation,
+            match=match,
+            spelling=region.expr,
+            types=self._types_of(region),
+            least_rank=rank if raises_rank else 0,
+        )
+
+    def _bare(self, node: Node, activation: Activation, obstacle: str | None) -> Site:
+        return Site(
+            name=node.name,
+            scope=self._scope,
+            nodes=(node,),
+            inputs=node.inputs,
+            activation=activation,
+            obstacle=obstacle,
+            types=self._types.element_types(self._scope, node.outputs[0]),
+        )
+
+    def _carrier(self, node: Node) -> Site:
+        try:
+            inner, carrier = split(node, partial(self._types.rank, self._scope))
+        except Refusal as refusal:
+            return self._bare(node, _uncatalogued(X).activation, str(refusal))
+        match = recognise(inner, _TYPED_TOLERANCE) or _uncatalogued(inner)
+        return replace(self._bare(node, match.activation, None), match=match, spelling=inner, carrier=carrier)
+
+    def _types_of(self, region: Region) -> frozenset[int]:
+        return self._types.element_types(self._scope, region.nodes[0].outputs[0])
+
+
+def _tolerance(types: frozenset[int]) -> float:
+    return max(_TYPED_TOLERANCE, _ROUNDING_STEPS * step_of(types))
+
+
+@lru_cache(maxsize=256)
+def _uncatalogued(expr: Expr) -> Match:
+    """A fused activation such as Elu, which can be split from its layer and nothing more."""
+    name = "-".join(op.lower() for op in ops(expr) if op != "Mul") or "unknown"
+    form = Form("op", lambda x: substitute(expr, X, x), "the standard op")
+    return Match(Activation(name if name != "tanh" else "scaled-tanh", (form,)), {}, expr)
+
+
+def _why_not(missed: _Missed) -> str:
+    name = missed.miss.activation.name
+    if missed.region.doubt:
+        return missed.region.doubt
+    if missed.miss.gap == math.inf:
+        return f"it has the gate of a {name}, but is not that function of one input"
+    return f"it resembles a {name}, but differs from it by up to {missed.miss.gap:.2g}"

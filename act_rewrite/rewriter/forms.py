@@ -1,0 +1,131 @@
+"""Choose a form for a site, and fit it into the site's surroundings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from act_rewrite.catalog import COMPOSITES
+from act_rewrite.catalog.activation import Form
+from act_rewrite.catalog.figures import gap
+from act_rewrite.catalog.recognise import Match
+from act_rewrite.expr.tree import Expr, X, call, constant, nodes, ops, same_nodes, substitute, times
+from act_rewrite.model.opsets import schema
+from act_rewrite.model.types import Types
+from act_rewrite.rewriter.emit import Patch
+from act_rewrite.rewriter.request import Avoided
+from act_rewrite.rewriter.scalars import step_of
+from act_rewrite.rewriter.site import Refusal, Site
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    form: Form
+    expr: Expr
+    """The form with the site's parameters."""
+    patch: Patch | None
+    """None when the site is already written this way."""
+
+
+def named(site: Site, match: Match, name: str, types: Types) -> Choice:
+    """The form called `name`. `exact`, `op` and `contrib` keep the site's own function."""
+    forms = [form for form in match.activation.forms if name in (form.name, "exact")]
+    if name in ("exact", "op", "contrib"):
+        forms = [form for form in forms if not error_of(match, form)]
+    if name == "exact":
+        forms = [form for form in forms if COMPOSITES.keys().isdisjoint(ops(match.written_as(form)))]
+    if not forms:
+        raise Refusal(f"no {'standard' if name == 'op' else name} op computes this site's function")
+    return _first_that_fits(site, match, forms, types)
+
+
+def portable(site: Site, match: Match, types: Types) -> Choice:
+    """The site's own function in standard ops."""
+    if is_standard_inside(site):
+        return named(site, match, "op", types)
+    return named(site, match, "exact", types)
+
+
+def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice:
+    """The closest standard form that is free of the avoided ops."""
+    forms = sorted(
+        (form for form in match.activation.forms if form.name != "contrib"),
+        key=lambda form: (
+            round(error_of(match, form), 9),
+            form.caution is not None,
+            not (form.name == "op" and is_standard_inside(site)),
+        ),
+    )
+    blockers: dict[str, None] = {}
+    for choice in _that_fit(site, match, forms, types, []):
+        blocking = avoided.among(ops(choice.patch.expr if choice.patch else choice.expr), site.scope.opset)
+        if not blocking:
+            return choice
+        blockers |= dict.fromkeys(blocking)
+    if not blockers:
+        return _first_that_fits(site, match, forms, types)
+    raise Refusal(f"every form of {match.activation.name} that fits here needs {' or '.join(blockers)}")
+
+
+def error_of(match: Match, form: Form) -> float:
+    return gap(match.function, match.written_as(form)).size * abs(match.scale)
+
+
+def is_standard_inside(site: Site) -> bool:
+    """Whether the site is a standard op that is fused into a layer."""
+    return site.carrier is not None and all(schema(op, site.scope.opset) for op in ops(site.spelling))
+
+
+def finish(site: Site, match: Match, expr: Expr) -> Expr:
+    """`expr` with the leftover scale and the broadcasting that the site's own constants gave it."""
+    expr = times(expr, match.scale)
+    if not site.least_rank:
+        return expr
+    ones = (1,) * site.least_rank
+    for node in nodes(expr):
+        if node.is_constant:
+            return substitute(expr, node, constant(node.value, ones))
+    return expr * constant(1, ones)
+
+
+def patch_for(site: Site, match: Match, expr: Expr, types: Types) -> Patch:
+    rank = None
+    if site.scope.opset < 13 and "ReduceMax" in ops(expr):
+        rank = types.rank(site.scope, site.inputs[0])
+        if not rank and (axis := int(match.parameters["axis"])) >= 0:
+            # The axes from `axis` on cannot be listed, so they are made one, as old Softmax does itself.
+            rows = substitute(match.activation.forms[0].formula(X, axis=1), X, call("Flatten", X, axis=axis))
+            expr, rank = call("Reshape", rows, call("Shape", X)), 2
+    expr = finish(site, match, expr)
+    if site.carrier:
+        expr = substitute(expr, X, site.carrier.before)
+        expr = site.carrier.factor * expr if site.carrier.factor else expr
+    return Patch(site.scope, site.root, expr, site.inputs, site.types, rank)
+
+
+def _first_that_fits(site: Site, match: Match, forms: list[Form], types: Types) -> Choice:
+    refusals: list[Refusal] = []
+    for choice in _that_fit(site, match, forms, types, refusals):
+        return choice
+    raise refusals[0]
+
+
+def _that_fit(site: Site, match: Match, forms: list[Form], types: Types, refusals: list[Refusal]) -> Iterator[Choice]:
+    for form in forms:
+        expr = match.written_as(form)
+        try:
+            patch = patch_for(site, match, expr, types)
+        except Refusal as refusal:
+            refusals.append(refusal)
+        else:
+            yield Choice(form, expr, None if _already_is(site, form, expr) else patch)
+
+
+def _already_is(site: Site, form: Form, expr: Expr) -> bool:
+    if site.carrier and form.name != "contrib":
+        return False
+    spelled_ops = {node.op for node in site.nodes}
+    if not site.carrier and not spelled_ops <= set(ops(expr)):
+        return False  # such as Sum, which is lifted as Add
+    # Attributes are float32 whatever the tensor's type.
+    has_attributes = any(node.meaning and node.attributes for node in nodes(expr))
+    step = max(step_of(site.types), step_of(set()) if has_attributes else 0)
+    return same_nodes(site.spelling, expr, 2 * step)

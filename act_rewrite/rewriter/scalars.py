@@ -1,0 +1,105 @@
+"""Read the constants of an activation, however the exporter arrived at them."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from act_rewrite.expr.evaluate import evaluate
+from act_rewrite.expr.tree import call
+from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.types import FLOATS
+
+_MAX_DEPTH = 8
+_MAX_SPLAT = 4096
+_NUMBERS = FLOATS | {TensorProto.INT32, TensorProto.INT64, TensorProto.INT8, TensorProto.UINT8}
+_ARITHMETIC = {"Add": 2, "Sub": 2, "Mul": 2, "Div": 2, "Pow": 2, "Neg": 1, "Sqrt": 1, "Reciprocal": 1}
+
+_STEPS: dict[int, float] = {
+    TensorProto.BFLOAT16: 2**-7,
+    TensorProto.FLOAT16: 2**-10,
+    TensorProto.FLOAT: 2**-23,
+    TensorProto.DOUBLE: 2**-52,
+}
+
+
+def step_of(types: frozenset[int] | set[int]) -> float:
+    """The relative distance between neighbouring numbers in the coarsest of `types`."""
+    return max((_STEPS[each] for each in types if each in _STEPS), default=_STEPS[TensorProto.FLOAT])
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: float
+    rank: int
+    types: frozenset[int]
+    """Every type that the number was rounded to on its way here."""
+    doubt: str | None = None
+    """Why it only looks like a constant."""
+
+
+class Scalars:
+    """The one-element constants of a model, through casts and arithmetic such as Sqrt(2)."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Scope, str], Scalar | None] = {}
+
+    def read(self, scope: Scope, name: str, depth: int = 0) -> Scalar | None:
+        if (owner := scope.owner(name)) is None:
+            return None
+        if (owner, name) not in self._known:
+            node = owner.producers.get(name)
+            if node is None or node.op == "Constant":
+                self._known[owner, name] = _stored(owner, name)
+            elif depth < _MAX_DEPTH and not node.refers_to_caller:
+                self._known[owner, name] = self._computed(owner, node, depth + 1)
+        return self._known.get((owner, name))
+
+    def _computed(self, scope: Scope, node: Node, depth: int) -> Scalar | None:
+        if node.op not in (*_ARITHMETIC, "Identity", "Cast", "CastLike", "DequantizeLinear"):
+            return None
+        if (first := self.read(scope, node.input(0), depth)) is None or node.op in ("Identity", "CastLike"):
+            return first
+        if node.op == "Cast":
+            to = node.attributes.get("to")
+            return replace(first, types=first.types | {to}) if to in FLOATS else None
+
+        operands = [first, *(each for name in node.reads[1:] if (each := self.read(scope, name, depth)))]
+        values = [each.value for each in operands]
+        if len(operands) != len(node.reads):
+            return None
+        if node.op == "DequantizeLinear" and len(values) > 1:
+            value = (values[0] - sum(values[2:])) * values[1]
+            return replace(first, value=value, doubt="its constants are quantised")
+        if len(values) != _ARITHMETIC.get(node.op) or not first.types & FLOATS:
+            return None
+        value = float(evaluate(call(node.op, *values), np.zeros(())))
+        if not math.isfinite(value):
+            return None
+        return Scalar(
+            value,
+            max(each.rank for each in operands),
+            frozenset().union(*(each.types for each in operands)),
+            next((each.doubt for each in operands if each.doubt), None),
+        )
+
+
+def _stored(scope: Scope, name: str) -> Scalar | None:
+    stored = scope.stored(name)
+    if stored is None or stored.tensor.data_type not in _NUMBERS:
+        return None
+    if not 0 < (count := math.prod(stored.tensor.dims)) <= _MAX_SPLAT:
+        return None
+    try:
+        values = scope.model.array(stored.tensor).astype(np.float64).ravel()
+    except ValueError:
+        return None  # its data does not fit its shape
+    if (values != values[0]).any():
+        return None
+    doubt = None
+    if stored.overridable:
+        doubt = f"'{name}' is also a graph input, so it can be overridden and is not a constant"
+    elif count > 1:
+        doubt = f"the constant '{name}' has {count} elements, so it may change the result's shape"
+    return Scalar(float(values[0]), len(stored.tensor.dims), frozenset({stored.tensor.data_type}), doubt)

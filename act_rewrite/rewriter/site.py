@@ -1,0 +1,48 @@
+"""A place in a model where an activation is computed."""
+
+from dataclasses import dataclass
+
+from act_rewrite.catalog.activation import Activation
+from act_rewrite.catalog.recognise import Match
+from act_rewrite.expr.tree import Expr, X
+from act_rewrite.model.scope import Node, Scope
+
+
+class Refusal(Exception):
+    """A site cannot be written as asked. The message is the reason that the report gives."""
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """The rest of an op that does more than an activation: it computes `factor * activation(before)`."""
+
+    before: Expr
+    factor: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site:
+    name: str
+    scope: Scope
+    nodes: tuple[Node, ...]
+    """The node that writes the result comes first."""
+    inputs: tuple[str, ...]
+    """The values that `argument(0)`, `argument(1)` and so on stand for."""
+    activation: Activation
+    match: Match | None = None
+    """None for a site that cannot be rewritten, for the reason in `obstacle`."""
+    obstacle: str | None = None
+    spelling: Expr = X
+    """The activation as the nodes spell it."""
+    carrier: Carrier | None = None
+    types: frozenset[int] = frozenset()
+    least_rank: int = 0
+    """The rank that broadcasting against its constants gives the result, where the input may have less."""
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def found(self) -> str:
+        return self.root.op if len(self.nodes) == 1 else "subgraph"
