@@ -1,0 +1,52 @@
+"""Rewrite the activations of an ONNX model, then measure and gate drift and latency.
+
+    result = act_rewrite.rewrite("model.onnx", act_rewrite.Options(gelu="tanh", max_rel_l2=2e-3))
+
+The names in `__all__` are the public API. onnx is imported by the first call, not by this module.
+"""
+
+from pathlib import Path
+
+from act_rewrite.errors import ActRewriteError, FileError, UsageError
+from act_rewrite.options import AnyPath, CompareOptions, Options
+from act_rewrite.progress import Progress, silent
+from act_rewrite.result import Result
+
+__all__ = [
+    "ActRewriteError",
+    "CompareOptions",
+    "FileError",
+    "Options",
+    "Result",
+    "UsageError",
+    "compare",
+    "inspect",
+    "rewrite",
+]
+
+
+def rewrite(model: AnyPath, options: Options | None = None, *, progress: Progress = silent) -> Result:
+    """Rewrite a model, measure it against the original, and save it if the gate passes.
+
+    A failed gate is a verdict, not an exception. Wrong options raise UsageError, and a file that
+    cannot be read or written raises FileError.
+    """
+    from act_rewrite.pipeline.rewrite import run
+
+    return run(Path(model), options or Options(), progress)
+
+
+def inspect(model: AnyPath) -> Result:
+    """List a model's activation sites and non-standard ops. Nothing is run or written."""
+    from act_rewrite.pipeline.inspect import run
+
+    return run(Path(model))
+
+
+def compare(
+    reference: AnyPath, other: AnyPath, options: CompareOptions | None = None, *, progress: Progress = silent
+) -> Result:
+    """Measure and gate the drift and latency of `other` against `reference`."""
+    from act_rewrite.pipeline.compare import run
+
+    return run(Path(reference), Path(other), options or CompareOptions(), progress)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import TypeAlias
 
 from act_rewrite.errors import UsageError
@@ -48,6 +49,10 @@ class InputOptions:
     samples: int | None = None
     seed: int = 0
     save_inputs: AnyPath | None = None
+
+    @property
+    def input_files(self) -> list[Path]:
+        return [] if self.inputs is None else [Path(self.inputs)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +104,9 @@ class CompareOptions(InputOptions, RunOptions, Limits):
         _within("seed", self.seed, 0)
         _within("threads", self.threads, 1, 1024)
         _within("max-slowdown", self.max_slowdown, 0.01)
-        _require(self.latency or self.max_slowdown is None, "--max-slowdown cannot be checked with --no-latency.")
+        _require(
+            self.latency or self.max_slowdown is None, "--max-slowdown cannot be checked with --no-latency."
+        )
         for size in self.dims.values():
             _within("dim", size, 0)
         for size in (size for shape in self.shapes.values() for size in shape):
@@ -125,7 +132,7 @@ class Options(Selection, CompareOptions):
     verify: bool = True
     trace: bool = False
     auto: bool = False
-    time_budget: float = 25
+    time_budget: float = 20
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,6 +145,9 @@ class Options(Selection, CompareOptions):
             "--auto, --trace and --save-inputs run the model, so they cannot go with --no-verify.",
         )
         _require(self.latency or not self.auto, "--auto times the model, so it cannot go with --no-latency.")
+
+    def output_for(self, model: Path) -> Path:
+        return model.parent / f"{model.stem}.rewritten.onnx" if self.output is None else Path(self.output)
 
 
 def _require(condition: bool, message: str) -> None:

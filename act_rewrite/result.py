@@ -33,7 +33,7 @@ class SiteTrace:
     """The range of the inputs that the site saw."""
     local_error: float
     """The largest error of the form on those inputs."""
-    rel_l2: float
+    rel_l2: float | None
     """The drift at the site's output, from this site and all before it."""
 
 
@@ -203,14 +203,15 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report. A figure that is not finite is None."""
-        return {name: _plain(value) for name, value in vars(self).items()}
+        return {name: plain(value) for name, value in vars(self).items()}
 
 
-def _plain(value: object) -> Any:
+def plain(value: object) -> Any:
+    """`value` in the types that strict JSON has."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
-    return _plain(vars(value)) if is_dataclass(value) else value
+        return {name: plain(each) for name, each in value.items()}
+    return plain(vars(value)) if is_dataclass(value) else value

@@ -1,6 +1,6 @@
 """Fetch the published models that tests and benchmarks use into `.cache/models`.
 
-    python -m samples.real_models [NAME...]
+python -m samples.real_models [NAME...]
 """
 
 import os

@@ -37,7 +37,7 @@ def derivative_gap(a: Expr, b: Expr) -> Gap:
 
 @lru_cache(maxsize=1024)
 def float16_overflow(formula: Expr, function: Expr) -> float | None:
-    """The float16 input nearest to zero where `function` is finite and `formula`, rounded op by op, is not."""
+    """The float16 nearest to zero where `function` is finite and `formula`, rounded op by op, is not."""
     every = np.arange(2**16, dtype=np.uint16).view(np.float16)
     x = every[np.isfinite(every)].astype(np.float64)
     representable = np.abs(evaluate(function, x)) <= np.finfo(np.float16).max

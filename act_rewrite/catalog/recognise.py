@@ -150,7 +150,8 @@ def _shares_a_telling_atom(normal: Polynomial, expected: Polynomial, tolerance: 
     """Any Erf points to a GELU, and so does a Sigmoid of its cubic. A Sigmoid of a line points nowhere."""
     ours, theirs = ([each for monomial, _ in poly.terms for each in monomial] for poly in (normal, expected))
     return any(
-        a.op == b.op == "Erf" or (a.op == b.op == "Sigmoid" and len(b.arg.terms) > 1 and a.arg.close_to(b.arg, tolerance))
+        a.op == b.op == "Erf"
+        or (a.op == b.op == "Sigmoid" and len(b.arg.terms) > 1 and a.arg.close_to(b.arg, tolerance))
         for a in ours
         for b in theirs
     )

@@ -102,7 +102,9 @@ SOFTPLUS = Activation(
         ),
         Form(
             "op",
-            lambda x, beta, threshold: _linear_above(threshold, x, beta, over(Softplus(times(x, beta)), beta)),
+            lambda x, beta, threshold: _linear_above(
+                threshold, x, beta, over(Softplus(times(x, beta)), beta)
+            ),
             "the standard op",
         ),
     ),

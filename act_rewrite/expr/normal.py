@@ -21,50 +21,50 @@ def normal_form(expr: Expr, noise: float) -> Polynomial:
     if expr.is_constant:
         return number(expr.value)
 
-    match expr.op, *(normal_form(arg, noise) for arg in expr.args):
-        case "Identity", a:
+    match expr.op, [normal_form(arg, noise) for arg in expr.args]:
+        case "Identity", [a]:
             return a
-        case "Neg", a:
+        case "Neg", [a]:
             return -a
-        case "Add", a, b:
+        case "Add", [a, b]:
             return a.plus(b, noise)
-        case "Sub", a, b:
+        case "Sub", [a, b]:
             return a.plus(-b, noise)
-        case "Mul", a, b:
+        case "Mul", [a, b]:
             return a * b
-        case "Div", a, b:
+        case "Div", [a, b]:
             return a * _reciprocal(b)
-        case "Reciprocal", a:
+        case "Reciprocal", [a]:
             return _reciprocal(a)
-        case "Pow", a, b if b.is_constant:
+        case "Pow", [a, b] if b.is_constant:
             return _power(a, b.offset)
-        case "Sigmoid", a:
+        case "Sigmoid", [a]:
             return _sigmoid(a)
-        case "Tanh", a:
+        case "Tanh", [a]:
             return _sigmoid(a * 2) * 2 - 1
-        case "Erf", a:
+        case "Erf", [a]:
             return _erf(a)
-        case "Erfc", a:
+        case "Erfc", [a]:
             return -_erf(a) + 1
-        case "Exp" | "Log" | "Sqrt", a:
+        case "Exp" | "Log" | "Sqrt", [a]:
             return atom(expr.op, a)
-        case "Clip", a:
+        case "Clip", [a]:
             return _clip(a, expr.attributes["min"], expr.attributes["max"])
-        case "Relu", a:
+        case "Relu", [a]:
             return _clip(a, 0)
-        case "Abs", a:
+        case "Abs", [a]:
             return _clip(a, 0) * 2 - a
-        case "Max", a, b:
+        case "Max", [a, b]:
             return _maximum(a, b)
-        case "Min", a, b:
+        case "Min", [a, b]:
             return -_maximum(-a, -b)
-        case "Greater" | "GreaterOrEqual", a, b:
+        case "Greater" | "GreaterOrEqual", [a, b]:
             return _is_positive(a - b)
-        case "Less" | "LessOrEqual", a, b:
+        case "Less" | "LessOrEqual", [a, b]:
             return _is_positive(b - a)
-        case "Where", condition, a, b:
+        case "Where", [condition, a, b]:
             return b + _switched(condition, a.plus(-b, noise), noise)
-        case "Softmax" | "ReduceMax" | "ReduceSum", a:
+        case "Softmax" | "ReduceMax" | "ReduceSum", [a]:
             return atom(expr.op, a, expr.attributes["axis"])
     raise NoNormalForm
 

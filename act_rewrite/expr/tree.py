@@ -109,7 +109,9 @@ def substitute(expr: Expr, old: Expr, new: Expr) -> Expr:
     if expr is old:
         return new
     args = (substitute(arg, old, new) for arg in expr.args)
-    return call(expr.op, *args, meaning=expr.meaning and substitute(expr.meaning, old, new), **expr.attributes)
+    return call(
+        expr.op, *args, meaning=expr.meaning and substitute(expr.meaning, old, new), **expr.attributes
+    )
 
 
 def same_nodes(a: Expr, b: Expr, tolerance: float) -> bool:

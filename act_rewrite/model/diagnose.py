@@ -9,10 +9,14 @@ TOO_DEEP = f"nests graphs more than {MAX_NESTING} deep, which is past the limit.
 
 _SIGNATURES = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
-    rb"....ORTM": "is in onnxruntime's .ort format, which cannot be edited. Use the .onnx file that it came from.",
+    rb"....ORTM": (
+        "is in onnxruntime's .ort format, which cannot be edited. Use the .onnx file that it came from."
+    ),
     rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Export it to ONNX first.",
     rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint. Export it to ONNX first.",
-    rb"....\0\0\0\0\{": "is a safetensors file, which holds weights and no graph. Export the model to ONNX first.",
+    rb"....\0\0\0\0\{": (
+        "is a safetensors file, which holds weights and no graph. Export the model to ONNX first."
+    ),
     rb"\s*<(?i:!doctype|html)": "is a web page, not the model. Download the file itself.",
     rb"\s*(\{\s*\"|ir_version|<\s*ir_version)": "is text. Save the model in ONNX's binary format.",
 }
@@ -29,4 +33,8 @@ def diagnose(head: bytes, error: Exception | None) -> str:
         return "is not an ONNX model."
     if isinstance(error, wire.Truncated):
         return "is truncated: it ends in the middle of the model. Copy or download it again."
-    return "is corrupt, or not an ONNX model." if error else "holds no graph: it is truncated, or not an ONNX model."
+    return (
+        "is corrupt, or not an ONNX model."
+        if error
+        else "holds no graph: it is truncated, or not an ONNX model."
+    )

@@ -56,12 +56,16 @@ class Model:
             return []  # its data does not fit its shape
 
     @property
+    def files(self) -> list[Path]:
+        return [source.path for source in self.sources.values()]
+
+    @property
     def has_external_data(self) -> bool:
         return any(location != EMBEDDED for location in self.sources)
 
     def for_runtime(self) -> tuple[ModelProto, Path]:
         """The graph with each large tensor pointing at where it lies, and the folder that it points from."""
-        folder = Path(os.path.commonpath([source.path.parent for source in self.sources.values()]))
+        folder = Path(os.path.commonpath([file.parent for file in self.files]))
         proto = self.copy().proto
         for tensor in tensors(proto):
             if (span := self.span(tensor)) is None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sized
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
@@ -116,7 +117,13 @@ def _check_size(model: Model, tensor: TensorProto) -> None:
     elif tensor.HasField("raw_data"):
         complete = len(tensor.raw_data) >= (declared_size(tensor) or 0)
     else:
-        typed = (tensor.float_data, tensor.int64_data, tensor.double_data, tensor.uint64_data, tensor.string_data)
+        typed: tuple[Sized, ...] = (
+            tensor.float_data,
+            tensor.int64_data,
+            tensor.double_data,
+            tensor.uint64_data,
+            tensor.string_data,
+        )
         held = sum(map(len, typed)) + 4 * len(tensor.int32_data)  # an int32 entry packs up to four elements
         complete = not tensor.data_type or held >= math.prod(tensor.dims)
     if not complete:

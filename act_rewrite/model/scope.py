@@ -111,7 +111,9 @@ class Scope:
         if (scope := self.owner(name)) is None:
             return None
         if name in scope.initializers:
-            return Stored(scope.initializers[name], name in scope._inputs and self.model.proto.ir_version >= 4)
+            return Stored(
+                scope.initializers[name], name in scope._inputs and self.model.proto.ir_version >= 4
+            )
         node = scope.producers.get(name)
         if node is None or node.op != "Constant" or len(node.proto.attribute) != 1 or node.refers_to_caller:
             return None
@@ -119,7 +121,9 @@ class Scope:
         if attribute.HasField("t"):
             return Stored(attribute.t, False)
         if dtype := _CONSTANT_SHORTHANDS.get(attribute.type):
-            return Stored(numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype)), False)
+            return Stored(
+                numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype)), False
+            )
         return None
 
     def _index(self, position: int, node: NodeProto, found: list[Scope]) -> Node:
@@ -140,7 +144,9 @@ class Scope:
             proto = self.model.proto
             yield from (name for body in training_bodies(proto) for node in body.node for name in node.input)
             for training in proto.training_info:
-                yield from (entry.key for entry in (*training.initialization_binding, *training.update_binding))
+                yield from (
+                    entry.key for entry in (*training.initialization_binding, *training.update_binding)
+                )
 
     def _check_names(self) -> None:
         names = (*self.defined, *self.uses, *(node.op for node in self.nodes))

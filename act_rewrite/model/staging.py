@@ -8,26 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from act_rewrite.errors import FileError, UsageError
+from act_rewrite.errors import FileError
+from act_rewrite.files import check_destination, writing
 from act_rewrite.model.model import Model
 from act_rewrite.model.writer import data_path, write_model
 from act_rewrite.progress import Progress
 
 _PREFIX = ".act-rewrite-staging-"
-
-
-def check_destination(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse a path that cannot be written, or that is one of `inputs` by any link or spelling."""
-    try:
-        for each in inputs:
-            if path.exists() and each.exists() and path.samefile(each):
-                raise UsageError(f"Writing {path} would overwrite the input {each}. Choose another path.")
-        if path.is_dir():
-            raise FileError(f"Cannot write {path}: it is a folder. Name a file.")
-        if not path.parent.is_dir():
-            raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    except OSError as error:
-        raise _cannot_write(path, error) from error
 
 
 def check_output(model: Model, output: Path, inputs: Iterable[Path]) -> list[Path]:
@@ -37,7 +24,9 @@ def check_output(model: Model, output: Path, inputs: Iterable[Path]) -> list[Pat
     for file in files:
         check_destination(file, inputs)
         if file.exists() and not file.is_file():
-            raise FileError(f"Cannot write {file}: it is not a regular file. To save nothing, pass --dry-run.")
+            raise FileError(
+                f"Cannot write {file}: it is not a regular file. To save nothing, pass --dry-run."
+            )
     return files
 
 
@@ -48,31 +37,26 @@ def staged(model: Model, output: Path, progress: Progress) -> Iterator[Path]:
     The folder is locked while it is in use, so one that is not locked was left by a killed run.
     """
     with ExitStack() as stack:
-        try:
+        with writing(output):
             with _locked(output.parent):
                 _sweep(output.parent)
                 folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=output.parent))
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 stack.enter_context(_locked(folder))
             write_model(model, folder / output.name, progress)
-        except OSError as error:
-            raise _cannot_write(output, error) from error
         yield folder / output.name
 
 
 def publish(staged: Path, output: Path) -> None:
     """Move a staged model into place. The old model goes first, so that it never meets the new weights."""
-    try:
-        with _locked(output.parent) as folder:
-            if data_path(staged).exists():
-                output.unlink(missing_ok=True)
-                _sync(folder)
-                data_path(staged).replace(data_path(output))
-                _sync(folder)
-            staged.replace(output)
+    with writing(output), _locked(output.parent) as folder:
+        if data_path(staged).exists():
+            output.unlink(missing_ok=True)
             _sync(folder)
-    except OSError as error:
-        raise _cannot_write(output, error) from error
+            data_path(staged).replace(data_path(output))
+            _sync(folder)
+        staged.replace(output)
+        _sync(folder)
 
 
 def _sweep(parent: Path) -> None:
@@ -105,7 +89,3 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[int | None]:
 def _sync(folder: int | None) -> None:
     if folder is not None:
         os.fsync(folder)
-
-
-def _cannot_write(path: Path, error: OSError) -> FileError:
-    return FileError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.")

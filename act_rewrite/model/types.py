@@ -76,7 +76,9 @@ class Types:
                 seen.update(fresh)
         if not types and depth < _MAX_CALL_DEPTH:
             self._found |= dict.fromkeys(seen, types)  # ends the recursion of a function that calls itself
-            passed = [self.element_types(*actual, depth + 1) for each in seen for actual in self._actuals(*each)]
+            passed = [
+                self.element_types(*actual, depth + 1) for each in seen for actual in self._actuals(*each)
+            ]
             types = frozenset().union(*passed) if all(passed) else types
         self._found |= dict.fromkeys(seen, types)
         return types
@@ -126,13 +128,21 @@ class Types:
     def _inferred(self) -> list[dict[str, TypeProto.Tensor]]:
         try:
             inferred = shape_inference.infer_shapes(self._scopes[0].model.proto)
-        except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError):
+        except (
+            shape_inference.InferenceError,
+            checker.ValidationError,
+            ValueError,
+            RuntimeError,
+            IndexError,
+        ):
             return self._declared  # many models that run do not satisfy ONNX's inference
         return [_declarations(body) for body in bodies(inferred)]
 
 
 def _declarations(body: Body) -> dict[str, TypeProto.Tensor]:
-    values = (*body.value_info, *body.output, *body.input) if isinstance(body, GraphProto) else body.value_info
+    values = (
+        (*body.value_info, *body.output, *body.input) if isinstance(body, GraphProto) else body.value_info
+    )
     return {each.name: each.type.tensor_type for each in values if each.type.HasField("tensor_type")}
 
 
@@ -143,7 +153,9 @@ def _same_type(scope: Scope, name: str) -> Iterator[str]:
             names = (*node.inputs, *node.outputs)
             variables = _type_variables(node.op, scope.opset, len(node.inputs), len(node.outputs))
             own = {variable for each, variable in zip(names, variables, strict=True) if each == name} - {None}
-            yield from (each for each, variable in zip(names, variables, strict=True) if each and variable in own)
+            yield from (
+                each for each, variable in zip(names, variables, strict=True) if each and variable in own
+            )
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 Body: TypeAlias = GraphProto | FunctionProto
 
@@ -51,7 +51,7 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that the file stores."""
     for body in (*bodies(model), *training_bodies(model)):
         attributes = [attribute for node in body.node for attribute in node.attribute]
-        sparse = []
+        sparse: list[SparseTensorProto] = []
         if isinstance(body, GraphProto):
             yield from body.initializer
             sparse += body.sparse_initializer

@@ -113,7 +113,8 @@ def find_data_file(model: Path, location: str) -> Source:
         status = path.stat()
     except OSError as error:
         raise FileError(
-            f"{model} needs the external data file '{location}', which is missing or unreadable: {error.strerror}."
+            f"{model} needs the external data file '{location}', "
+            f"which is missing or unreadable: {error.strerror}."
         ) from error
     if not path.is_file():
         raise FileError(f"{model} keeps weights in '{location}', which is not a regular file.")

@@ -40,7 +40,9 @@ def write_model(model: Model, path: Path, progress: Progress = silent) -> None:
 
     pieces = wire.swap_tensors(graph, lambda start, end: graph.find(marker, start, end) >= 0, restore)
     if sum(map(len, pieces)) > _PROTOBUF_LIMIT:
-        raise FileError(f"{path.name} would pass protobuf's 2 GB limit. Save {model.path} with external data.")
+        raise FileError(
+            f"{path.name} would pass protobuf's 2 GB limit. Save {model.path} with external data."
+        )
     _write(pieces, path, progress)
 
 

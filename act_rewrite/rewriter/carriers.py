@@ -85,7 +85,9 @@ def _activation(node: Node) -> Expr:
     if op not in PARAMETERS:
         raise Refusal(f"its activation '{op}' is not one that act-rewrite knows")
     listed = dict(zip(PARAMETERS[op], attributes.get("activation_params", ()), strict=False))
-    values = {name: listed.get(name, attributes.get(f"activation_{name}")) for name in PARAMETERS[op]}
+    values: dict[str, Any] = {
+        name: listed.get(name, attributes.get(f"activation_{name}")) for name in PARAMETERS[op]
+    }
     if missing := [name for name, value in values.items() if not isinstance(value, float)]:
         raise Refusal(f"its activation {op} lacks the parameter {missing[0]}")
     if op == "Clip":

@@ -25,7 +25,9 @@ def site_report(decision: Decision, trace: SiteTrace | None = None) -> SiteRepor
         activation=site.activation.name,
         found=site.found,
         function=function_name(site),
-        parameters={name: float(f"{value:.7g}") for name, value in site.match.parameters.items()} if site.match else {},
+        parameters={name: float(f"{value:.7g}") for name, value in site.match.parameters.items()}
+        if site.match
+        else {},
         dtype=", ".join(sorted(map(type_name, site.types & FLOATS))) or None,
         scope=_scope_name(site.scope),
         form=decision.form_name,
@@ -50,21 +52,33 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
     for option, patterns in (("--only", request.only), ("--skip", request.skip)):
         for pattern in patterns:
             if not any(matches(site.name, pattern) for site in survey.sites):
-                yield Notice("unused-filter", f"{option} '{pattern}' matches no site. `inspect` lists their names.")
+                yield Notice(
+                    "unused-filter", f"{option} '{pattern}' matches no site. `inspect` lists their names."
+                )
 
-    stuck = [each for each in plan.decisions if each.asked and each.reason and not request.excludes(each.site.name)]
+    stuck = [
+        each for each in plan.decisions if each.asked and each.reason and not request.excludes(each.site.name)
+    ]
     for name, count in Counter(each.site.activation.name for each in stuck).items():
         yield Notice("skipped", f"{count} {name} site{'s were' if count > 1 else ' was'} skipped.")
 
     yield from dict.fromkeys(notice for each in plan.rewritten for notice in _cautions(each))
 
     opset = survey.scopes[0].opset
-    if opset >= 14 and any(each.site.found == "HardSwish" and each.form_name == "clip" for each in plan.rewritten):
-        yield Notice("may-fuse-back", "A converter that runs after this step may fuse the nodes back into HardSwish.")
+    if opset >= 14 and any(
+        each.site.found == "HardSwish" and each.form_name == "clip" for each in plan.rewritten
+    ):
+        yield Notice(
+            "may-fuse-back", "A converter that runs after this step may fuse the nodes back into HardSwish."
+        )
     if any(each.site.found in ("Gelu", "HardSwish", "Mish", "Swish") for each in plan.rewritten):
-        yield Notice("opset-unchanged", f"Removing an op does not lower the opset: the model still declares {opset}.")
+        yield Notice(
+            "opset-unchanged", f"Removing an op does not lower the opset: the model still declares {opset}."
+        )
     if request.fold_scales and not plan.folds:
-        yield Notice("nothing-folded", "--fold-scales found no scalar Mul or Add beside an activation of an image.")
+        yield Notice(
+            "nothing-folded", "--fold-scales found no scalar Mul or Add beside an activation of an image."
+        )
 
 
 def _cautions(decision: Decision) -> Iterator[Notice]:
@@ -96,11 +110,15 @@ def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
         seen = [traces[each.site.name] for each in (first, *others) if each.site.name in traces]
         low, high = min((each.low for each in seen), default=-6), max((each.high for each in seen), default=6)
         peak = gap(first.site.match.function, first.expr).at
-        x = np.unique(np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high).round(4))
+        x = np.unique(
+            np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high).round(4)
+        )
         error = evaluate(first.expr, x) - evaluate(first.site.match.function, x)
         source = " ".join(filter(None, [function_name(first.site), first.site.activation.name]))
         result.append(
-            Curve(label=f"{source} to {first.form.name}", x=x.tolist(), error=[float(f"{y:.4g}") for y in error])
+            Curve(
+                label=f"{source} to {first.form.name}", x=x.tolist(), error=[float(f"{y:.4g}") for y in error]
+            )
         )
     return result
 

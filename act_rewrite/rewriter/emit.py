@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from act_rewrite.expr.tree import Expr, nodes
+from act_rewrite.expr.tree import Expr, nodes, ops
 from act_rewrite.model.opsets import first_opset, schema
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import type_name
@@ -36,6 +36,10 @@ class Patch:
             raise Refusal(reason)
 
     @property
+    def ops(self) -> tuple[str, ...]:
+        return ops(self.expr)
+
+    @property
     def reads(self) -> list[str]:
         return [self.inputs[node.attributes["index"]] for node in nodes(self.expr) if node.op == "argument"]
 
@@ -50,15 +54,24 @@ def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
             continue
         if (definition := schema(node.op, opset)) is None:
             first = first_opset(node.op)
-            return f"{node.op} needs opset {first} and the model has {opset}" if first else f"ONNX has no {node.op}"
+            return (
+                f"{node.op} needs opset {first} and the model has {opset}"
+                if first
+                else f"ONNX has no {node.op}"
+            )
         if opset < _BROADCASTS_FROM.get(node.op, 0):
-            return f"{node.op} cannot broadcast below opset {_BROADCASTS_FROM[node.op]} and the model has {opset}"
+            return (
+                f"{node.op} cannot broadcast below opset {_BROADCASTS_FROM[node.op]} and the model has "
+                f"{opset}"
+            )
         if len(node.args) < definition.min_input and node.op != "Clip":
             return f"{node.op} needs {definition.min_input} inputs at opset {opset}"
         # The first input of Where is its condition, and the second of Reshape a shape.
         formals = definition.inputs[node.op == "Where" : 1 if node.op == "Reshape" else len(node.args)]
         for each in sorted(types):
-            if any(f"tensor({TensorProto.DataType.Name(each).lower()})" not in formal.types for formal in formals):
+            if any(
+                f"tensor({TensorProto.DataType.Name(each).lower()})" not in formal.types for formal in formals
+            ):
                 return f"{node.op} does not take {type_name(each)} at opset {opset}"
     return None
 
@@ -129,7 +142,9 @@ class Emitter:
                 attributes["axes"] = axes
         elif expr.op == "Split":
             outputs = attributes["num_outputs"] if self._opset >= 18 else attributes.pop("num_outputs")
-        return self._node(f"{patch.root.name}/{expr.op.rpartition('.')[2]}", expr.op, inputs, attributes, outputs)
+        return self._node(
+            f"{patch.root.name}/{expr.op.rpartition('.')[2]}", expr.op, inputs, attributes, outputs
+        )
 
     def _axes(self, axis: int, rank: int | None) -> list[int]:
         if self._opset >= 13:
@@ -152,10 +167,14 @@ class Emitter:
             (self._constants[key],) = self._node("act_rewrite/Constant", "Constant", [], attributes)
         return self._constants[key]
 
-    def _node(self, name: str, op: str, inputs: list[str], attributes: dict[str, Any], outputs: int = 1) -> list[str]:
+    def _node(
+        self, name: str, op: str, inputs: list[str], attributes: dict[str, Any], outputs: int = 1
+    ) -> list[str]:
         domain, _, op_type = op.rpartition(".")
         name = self._names.fresh(name)
         results = [self._names.fresh(f"{name}_output_{index}") for index in range(outputs)]
         attributes = {key: value for key, value in attributes.items() if value != ()}
-        self._emitted.append(helper.make_node(op_type, inputs, results, name, domain=domain or None, **attributes))
+        self._emitted.append(
+            helper.make_node(op_type, inputs, results, name, domain=domain or None, **attributes)
+        )
         return results

@@ -23,7 +23,9 @@ _TYPED_TOLERANCE = 1e-4
 _ROUNDING_STEPS = 2
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Identity"}
-_HOLDS_AN_ACTIVATION = re.compile(r"elu|silu|glu|swish|softplus|sigmoid|tanh|moe|LSTM$|GRU$|RNN$", re.IGNORECASE)
+_HOLDS_AN_ACTIVATION = re.compile(
+    r"elu|silu|glu|swish|softplus|sigmoid|tanh|moe|LSTM$|GRU$|RNN$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +97,11 @@ class _Finder:
         for root in reversed(self._scope.order):
             if root not in spoken_for and root.op not in CONVERSIONS and root.op != "Identity":
                 self._examine(root)
-                if (found := self._found.get(root)) and found.match.activation.gated and found.match.scale == 1:
+                if (
+                    (found := self._found.get(root))
+                    and found.match.activation.gated
+                    and found.match.scale == 1
+                ):
                     spoken_for.update(set(found.region.nodes) - set(found.region.cuts))
 
         sites = [self._site(each.region, each.match.activation, each.match) for each in self._winners()]

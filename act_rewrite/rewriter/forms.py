@@ -56,7 +56,7 @@ def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice
     )
     blockers: dict[str, None] = {}
     for choice in _that_fit(site, match, forms, types, []):
-        blocking = avoided.among(ops(choice.patch.expr if choice.patch else choice.expr), site.scope.opset)
+        blocking = avoided.among(choice.patch.ops if choice.patch else ops(choice.expr), site.scope.opset)
         if not blocking:
             return choice
         blockers |= dict.fromkeys(blocking)
@@ -67,6 +67,12 @@ def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice
 
 def error_of(match: Match, form: Form) -> float:
     return gap(match.function, match.written_as(form)).size * abs(match.scale)
+
+
+def contrib_op(match: Match) -> Expr | None:
+    """onnxruntime's op for the function, if it has one."""
+    forms = (form for form in match.activation.forms if form.name == "contrib" and not error_of(match, form))
+    return next(map(match.written_as, forms), None)
 
 
 def is_standard_inside(site: Site) -> bool:
@@ -108,7 +114,9 @@ def _first_that_fits(site: Site, match: Match, forms: list[Form], types: Types) 
     raise refusals[0]
 
 
-def _that_fit(site: Site, match: Match, forms: list[Form], types: Types, refusals: list[Refusal]) -> Iterator[Choice]:
+def _that_fit(
+    site: Site, match: Match, forms: list[Form], types: Types, refusals: list[Refusal]
+) -> Iterator[Choice]:
     for form in forms:
         expr = match.written_as(form)
         try:

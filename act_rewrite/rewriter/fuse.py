@@ -13,7 +13,7 @@ from act_rewrite.model.scope import Node
 from act_rewrite.model.types import Types, type_name
 from act_rewrite.rewriter.carriers import PARAMETERS, layer_attributes
 from act_rewrite.rewriter.emit import Patch
-from act_rewrite.rewriter.forms import error_of, finish, patch_for
+from act_rewrite.rewriter.forms import contrib_op, finish, patch_for
 from act_rewrite.rewriter.site import Refusal, Site
 
 # What onnxruntime has kernels for.
@@ -51,15 +51,15 @@ def fuse(site: Site, own: Match, wanted: Match, types: Types) -> Patch | None:
     else:
         return None
     if patch and not (site.types and site.types <= _TYPES):
-        raise Refusal(f"onnxruntime has no fused kernel for {', '.join(map(type_name, site.types)) or 'its type'}")
+        raise Refusal(
+            f"onnxruntime has no fused kernel for {', '.join(map(type_name, site.types)) or 'its type'}"
+        )
     return patch
 
 
 def _gelu_or_silu(site: Site, own: Match, wanted: Match, types: Types) -> Patch | None:
-    forms = (form for form in wanted.activation.forms if form.name == "contrib" and not error_of(wanted, form))
-    if (form := next(forms, None)) is None:
+    if (op := contrib_op(wanted)) is None:
         raise Refusal("onnxruntime has no op for this function")
-    op = wanted.written_as(form)
     if op.op in _WITH_BIAS and (inputs := _biased_input(site, types)):
         return _patch(site, own, call(_WITH_BIAS[op.op], argument(0), argument(1)), inputs)
     is_one_kernel = len(site.nodes) == 1 and site.root.op != "Swish"
@@ -104,7 +104,11 @@ def _layer_before(site: Site, types: Types) -> _Layer | None:
     if last.op in ("Conv", "Gemm", "MatMul"):
         _require_sole_reader(site, last, site.nodes)
         return _layer(site, last, None, types)
-    layers = [node for name in last.inputs if (node := producers.get(name)) and node.op in ("Conv", "Gemm", "MatMul")]
+    layers = [
+        node
+        for name in last.inputs
+        if (node := producers.get(name)) and node.op in ("Conv", "Gemm", "MatMul")
+    ]
     if not layers or last.op not in ("Add", "BatchNormalization") or len(last.reads) < 2:
         return None
     if last.op != "Add" or layers[0].op == "Gemm":
@@ -125,7 +129,9 @@ def _layer(site: Site, node: Node, addend: str | None, types: Types) -> _Layer:
     if node.op == "MatMul":
         if any(types.rank(site.scope, name) != 2 for name in node.inputs):
             raise Refusal("FusedGemm takes matrices, and the MatMul's inputs are not known to have rank 2")
-        if addend and not (result and added in ((), (1,), result[-1:], (1, result[-1])) and None not in added):
+        if addend and not (
+            result and added in ((), (1,), result[-1:], (1, result[-1])) and None not in added
+        ):
             raise Refusal("what is added to the MatMul is not known to be a bias")
         return _Layer("Gemm", (*node.inputs, *filter(None, [addend])))
     if addend is None:
@@ -147,7 +153,9 @@ def _fused_layer(layer: _Layer, wanted: Match) -> Expr:
     if layer.op == "Conv":
         settings = {"activation_params": tuple(values.values())}
     arguments = map(argument, range(len(layer.inputs)))
-    return call(f"com.microsoft.Fused{layer.op}", *arguments, **{**layer.attributes, "activation": op, **settings})
+    return call(
+        f"com.microsoft.Fused{layer.op}", *arguments, **{**layer.attributes, "activation": op, **settings}
+    )
 
 
 def _require_sole_reader(site: Site, node: Node, readers: tuple[Node, ...]) -> None:

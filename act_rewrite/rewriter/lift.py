@@ -16,8 +16,33 @@ MAX_REGION = 40
 _MAX_CUTS = 10
 _FLOAT32_MAX = 3.4e38  # how "no bound" is written
 
-_UNARY = {"Identity", "Neg", "Reciprocal", "Abs", "Sqrt", "Exp", "Log", "Erf", "Erfc", "Tanh", "Sigmoid", "Relu"}
-_BINARY = {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_UNARY = {
+    "Identity",
+    "Neg",
+    "Reciprocal",
+    "Abs",
+    "Sqrt",
+    "Exp",
+    "Log",
+    "Erf",
+    "Erfc",
+    "Tanh",
+    "Sigmoid",
+    "Relu",
+}
+_BINARY = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Max",
+    "Min",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+}
 _ARITY = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"Where": 3}
 
 _QUANTISED = "it is quantised between its ops"
@@ -74,7 +99,7 @@ class Lifter:
             frontier.discard(node.outputs[0])
             frontier.update(each for each in step.operands if isinstance(each, str))
             if len(frontier) == 1:
-                yield _region(steps, *frontier, tuple(cuts))
+                yield _region(steps, min(frontier), tuple(cuts))
             made_here = (producers[name] for name in frontier if name in producers)
             node = max(made_here, key=lambda each: each.rank, default=None)
             if node and len(frontier) == 1:
@@ -92,7 +117,9 @@ class Lifter:
             op = "Add"
         if len(node.reads) == len(node.inputs) == _ARITY.get(op):
             operands = tuple(self._scalars.read(self._scope, name) or name for name in node.inputs)
-            return Step(partial(call, op), operands) if any(isinstance(each, str) for each in operands) else None
+            return (
+                Step(partial(call, op), operands) if any(isinstance(each, str) for each in operands) else None
+            )
         if op in CONVERSIONS:
             types = [self._types.element_types(self._scope, name) for name in (x, *node.outputs)]
             return Step(partial(call, "Identity"), (x,), None if types[0] == types[1] else CONVERSIONS[op])

@@ -128,7 +128,7 @@ def _fused(decision: Decision, own: Match, request: Request, types: Types) -> De
         return replace(decision, form_name="fused", asked=True)
     try:
         patch = wanted and fuse(site, own, wanted, types)
-        if patch and (blocking := request.avoided.among(ops(patch.expr), site.scope.opset)):
+        if patch and (blocking := request.avoided.among(patch.ops, site.scope.opset)):
             raise Refusal(f"{blocking[0]} is to be avoided")
     except Refusal:
         if decision.asked:

@@ -71,7 +71,9 @@ def resolve(selection: Selection, survey: Survey, *, searching: bool = False) ->
     sites = {site.name: site for site in survey.sites}
     for name in selection.site_forms.keys() - sites.keys():
         raise unknown(name, sites, "site")
-    site_forms = {name: form_named(sites[name].activation, form) for name, form in selection.site_forms.items()}
+    site_forms = {
+        name: form_named(sites[name].activation, form) for name, form in selection.site_forms.items()
+    }
 
     chose = searching or forms or site_forms or avoided.names or selection.fuse or selection.fold_scales
     return Request(
@@ -88,7 +90,9 @@ def resolve(selection: Selection, survey: Survey, *, searching: bool = False) ->
 
 def _avoided(typed: Iterable[str], survey: Survey) -> Avoided:
     """A misspelt op would be avoided without effort, so a bare name must be one that somebody knows."""
-    names = [name.strip().removeprefix("ai.onnx.") for each in typed for name in each.split(",") if name.strip()]
+    names = [
+        name.strip().removeprefix("ai.onnx.") for each in typed for name in each.split(",") if name.strip()
+    ]
     if not names:
         return Avoided()
     in_model = {node.op for scope in survey.scopes for node in scope.nodes}

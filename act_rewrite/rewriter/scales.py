@@ -44,7 +44,11 @@ def _after(survey: Survey, site: Site) -> Iterator[Node]:
     scope, value = site.scope, site.root.outputs[0]
     for op in ("Mul", "Add"):
         readers = scope.consumers.get(value, [])
-        if scope.uses[value] == len(readers) == 1 and readers[0].op == op and _affine(survey, scope, readers[0]):
+        if (
+            scope.uses[value] == len(readers) == 1
+            and readers[0].op == op
+            and _affine(survey, scope, readers[0])
+        ):
             yield readers[0]
             value = readers[0].outputs[0]
 
@@ -62,7 +66,12 @@ def _fold(survey: Survey, site: Site, chain: list[Node]) -> Patch | None:
     steps = {node.op: affine for node in chain if (affine := _affine(survey, site.scope, node))}
     x = steps[chain[0].op][0]
     shape = survey.types.shape(site.scope, x)
-    if not shape or len(shape) != 4 or not isinstance(channels := shape[1], int) or not 0 < channels <= 1 << 16:
+    if (
+        not shape
+        or len(shape) != 4
+        or not isinstance(channels := shape[1], int)
+        or not 0 < channels <= 1 << 16
+    ):
         return None
     scale, bias = steps.get("Mul", (x, 1))[1], steps.get("Add", (x, 0))[1]
     vectors = (constant(value, (channels,)) for value in (scale, bias, 0, 1))

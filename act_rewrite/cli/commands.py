@@ -1,0 +1,157 @@
+"""The four commands."""
+
+import io
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+import act_rewrite
+from act_rewrite.cli import config, flags, values
+from act_rewrite.cli.delivery import Delivery, write_text
+from act_rewrite.cli.progress import showing_progress
+from act_rewrite.errors import ActRewriteError, FileError
+from act_rewrite.names import unknown
+from act_rewrite.report.text import printable
+
+_EXAMPLES = """\b
+Examples:
+  act-rewrite model.onnx                    lower contrib activations exactly
+  act-rewrite model.onnx --gelu=tanh --max-rel-l2 2e-3 --inputs real.npz
+  act-rewrite model.onnx --avoid Erf,HardSwish -o for-npu.onnx
+  act-rewrite model.onnx --auto             keep whatever is faster
+  act-rewrite compare old.onnx new.onnx --device gpu --max-slowdown 1.05
+
+\b
+Exit codes:
+  0 passed   1 the gate failed   2 wrong usage   3 a file cannot be read or written
+  4 the models could not be run or compared"""
+
+
+class _Command(click.Command):
+    """A command whose help shows its options in groups."""
+
+    def __init__(self, *args: Any, groups: Mapping[str, Sequence[click.Option]], **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.groups = groups
+        self.params += [option for options in groups.values() for option in options]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, options in self.groups.items():
+            with formatter.section(title):
+                formatter.write_dl([record for each in options if (record := each.get_help_record(ctx))])
+
+
+class _Main(click.Group):
+    """Runs `rewrite` when no command is named, and turns errors into a message and an exit code."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names, "--version"):
+            is_typo = args[0].isalpha() and len(args) > 1 and not args[1].startswith("-")
+            if is_typo and not Path(args[0]).exists() and not ctx.resilient_parsing:
+                raise click.UsageError(str(unknown(args[0], self.commands, "command")), ctx)
+            args = ["rewrite", *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        # A CI runner cancels a job with SIGTERM. As an exception, it lets staged files be removed.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except ActRewriteError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(error.exit_code)
+        except MemoryError:
+            click.echo("Error: Out of memory. Try smaller inputs, --no-latency or --no-verify.", err=True)
+            ctx.exit(FileError.exit_code)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        rewrite.format_options(ctx, formatter)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if incomplete.startswith("-"):
+            return rewrite.shell_complete(ctx, incomplete)
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
+
+@click.group(
+    cls=_Main,
+    epilog=_EXAMPLES,
+    options_metavar="[COMMAND]",
+    subcommand_metavar="MODEL [OPTIONS]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="act-rewrite")
+def main() -> None:
+    """Rewrite the activations of an ONNX model, save it, and gate its drift and latency."""
+
+
+@main.command(cls=_Command, groups=flags.REWRITE, epilog=_EXAMPLES)
+@click.argument("model", type=flags.PATH)
+@click.pass_context
+def rewrite(context: click.Context, /, model: Path, **_: Any) -> None:
+    """Rewrite, save, measure and gate. The default command."""
+    settings = config.gather(context)
+    delivery = Delivery.taken_from(settings)
+    options = act_rewrite.Options(**settings)
+    output = options.output_for(model)
+    delivery.check([model], [output, Path(f"{output}.data"), *options.input_files])
+    with showing_progress(delivery.quiet) as progress:
+        result = act_rewrite.rewrite(model, options, progress=progress)
+    delivery.deliver(result)
+    context.exit(result.exit_code)
+
+
+@main.command(cls=_Command, groups={"Reports": flags.REPORTS})
+@click.argument("model", type=flags.PATH)
+def inspect(model: Path, **settings: Any) -> None:
+    """List activation sites and non-standard ops. Runs nothing."""
+    delivery = Delivery.taken_from(settings)
+    delivery.check([model])
+    delivery.deliver(act_rewrite.inspect(model))
+
+
+@main.command(cls=_Command, groups=flags.COMPARE)
+@click.argument("a", type=flags.PATH)
+@click.argument("b", type=flags.PATH)
+@click.pass_context
+def compare(context: click.Context, /, a: Path, b: Path, **_: Any) -> None:
+    """Measure and gate any model B against a model A."""
+    settings = config.gather(context)
+    delivery = Delivery.taken_from(settings)
+    options = act_rewrite.CompareOptions(**settings)
+    delivery.check([a, b], options.input_files)
+    with showing_progress(delivery.quiet) as progress:
+        result = act_rewrite.compare(a, b, options, progress=progress)
+    delivery.deliver(result)
+    context.exit(result.exit_code)
+
+
+@main.command(cls=_Command, groups={"Reports": flags.DOCUMENTS})
+@click.argument("activation", required=False, shell_complete=values.completing(values.activations))
+def forms(activation: str | None, json: Path | None, markdown: Path | None) -> None:
+    """Print the catalog: each form's formula, ops and error."""
+    from act_rewrite.catalog import ACTIVATIONS, activation_named
+    from act_rewrite.catalog.listing import listings
+    from act_rewrite.report import forms as report
+    from act_rewrite.report.terminal import console_for
+
+    catalog = [*map(listings, [activation_named(activation)] if activation else ACTIVATIONS.values())]
+    for path, render in ((json, report.as_json), (markdown, report.markdown)):
+        if path:
+            write_text(render(catalog), path)
+    if not (json or markdown):
+        report.print_catalog(catalog, console_for(sys.stdout))

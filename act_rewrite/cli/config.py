@@ -1,0 +1,121 @@
+"""Options from a TOML file and from flags, merged into one set. The file's keys are the flags' names."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from act_rewrite.cli import flags
+from act_rewrite.cli.values import Assignment
+from act_rewrite.errors import UsageError
+from act_rewrite.names import choose, fold
+
+Settings = dict[str, Any]
+
+_KEYS = {
+    name.removeprefix("--"): option
+    for group, options in flags.REWRITE.items()
+    for option in options
+    for name in (*option.opts, *option.secondary_opts)
+    if name.startswith("--") and group != "Configuration"
+}
+
+# A flag also wins over the keys that it could not be combined with.
+_DISPLACES = {
+    "inputs": ("dims", "shapes", "ranges"),
+    "dims": ("inputs",),
+    "shapes": ("inputs",),
+    "ranges": ("inputs",),
+    "device": ("provider", "provider_options"),
+    "provider": ("device",),
+    "quiet": ("verbose",),
+    "verbose": ("quiet",),
+    "fuse": ("portable",),
+    "portable": ("fuse",),
+}
+_DISPLACES_WHEN_OFF = {"latency": ("max_slowdown", "auto"), "verify": ("auto", "trace", "save_inputs")}
+
+
+def gather(context: click.Context) -> Settings:
+    """The options that were given at all. Flags win, and NAME=VALUE options are merged name by name."""
+    options = [each for each in context.command.params if each in _KEYS.values()]
+    typed = _settings(
+        (each, context.params[str(each.name)])
+        for each in options
+        if context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
+    )
+    stored = _settings(pair for pair in _read(context) if pair[0] in options)
+    for name, value in typed.items():
+        for displaced in (_DISPLACES if value else _DISPLACES_WHEN_OFF).get(name, ()):
+            stored.pop(displaced, None)
+        stored[name] = stored.get(name, {}) | value if isinstance(value, dict) else value
+    return stored
+
+
+def _settings(pairs: Iterator[tuple[click.Parameter, Any]]) -> Settings:
+    settings = {str(option.name): value for option, value in pairs}
+    forms = [(fold(name), form) for name, form in settings.pop("forms", ())]
+    forms += [("gelu", settings.pop("gelu"))] if "gelu" in settings else []
+    for name, form in forms:
+        if fold(settings.setdefault("forms", {}).setdefault(name, form)) != fold(form):
+            raise UsageError(f"{name} is given two forms: {settings['forms'][name]} and {form}.")
+    assignments = {each.name for each in _KEYS.values() if isinstance(each.type, Assignment)}
+    return {name: dict(value) if name in assignments else value for name, value in settings.items()}
+
+
+def _read(context: click.Context) -> Iterator[tuple[click.Parameter, Any]]:
+    nearest = (
+        file for folder in (Path.cwd(), *Path.cwd().parents) if (file := folder / "pyproject.toml").is_file()
+    )
+    path = context.params["config"] or next(nearest, None)
+    if path is None:
+        return
+    try:
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+        for typed, value in _our_table(document, path).items():
+            key = choose(typed, _KEYS, "key")
+            yield _KEYS[key], _convert(context, key, value, path.parent)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def _our_table(document: Settings, path: Path) -> Settings:
+    if "tool" not in document and path.name != "pyproject.toml":
+        return document
+    tools = document.get("tool", {})
+    table = tools.get("act-rewrite", tools.get("act_rewrite", {})) if isinstance(tools, dict) else None
+    if not isinstance(table, dict):
+        raise UsageError("[tool.act-rewrite] must be a table.")
+    return table
+
+
+def _convert(context: click.Context, key: str, value: Any, folder: Path) -> Any:
+    """A value goes through the same parser as the flag's, so both mean the same."""
+    option = _KEYS[key]
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise UsageError(f"'{key}' must be true or false.")
+        return value != (f"--{key}" in option.secondary_opts)
+
+    if isinstance(value, dict) and isinstance(option.type, Assignment):
+        value = [f"{name}={each}" for name, each in value.items()]
+    items = value if isinstance(value, list) and option.multiple else [value]
+    if any(isinstance(each, bool | list | dict) for each in items):
+        raise UsageError(
+            f"'{key}' must be {option.make_metavar(context)}{', or a list of such' * option.multiple}."
+        )
+    try:
+        converted = [option.type(str(each), option, context) for each in items]
+    except click.BadParameter as error:
+        raise UsageError(f"'{key}': {error.message}") from error
+    converted = [
+        folder / each if isinstance(each, Path) and each != Path("-") else each for each in converted
+    ]
+    return tuple(converted) if option.multiple else converted[0]

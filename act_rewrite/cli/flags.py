@@ -1,0 +1,160 @@
+"""Every option of the command line, in the groups in which --help shows them."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from act_rewrite.cli import values
+from act_rewrite.cli.values import Assignment, Setting, completing
+from act_rewrite.options import DEVICES, OPT_LEVELS, Options
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _flag(names: str, help: str, **settings: Any) -> click.Option:
+    if isinstance(settings.get("type"), Assignment):
+        settings["multiple"] = True
+    return click.Option(names.split(), help=help, **settings)
+
+
+def _switch(names: str, help: str) -> click.Option:
+    return _flag(names, help, is_flag=True)
+
+
+def _path(names: str, help: str) -> click.Option:
+    return _flag(names, help, type=PATH, metavar="PATH")
+
+
+def _limit(name: str, help: str) -> click.Option:
+    return _flag(name, help, type=Assignment("[OUTPUT=]X", float, needs_name=False))
+
+
+SELECTION = [
+    _flag(
+        "--gelu",
+        "Write every GELU as FORM: erf, tanh, pow, sigmoid, logistic, quintic, hard, exact, op, "
+        "contrib or keep.",
+        metavar="FORM",
+        shell_complete=completing(values.gelu_forms),
+    ),
+    _flag(
+        "--set forms",
+        "Write an activation as FORM. `act-rewrite forms` lists them.",
+        type=Assignment("ACTIVATION=FORM"),
+        shell_complete=completing(values.assignments),
+    ),
+    _flag("--site site_forms", "Write one site as FORM.", type=Assignment("NAME=FORM")),
+    _switch(
+        "--portable", "Lower contrib activations to standard ops. The default when nothing else is selected."
+    ),
+    _flag(
+        "--avoid",
+        "Rewrite for a target that lacks these ops. `contrib` means every non-standard op.",
+        metavar="OP[,OP]",
+        multiple=True,
+    ),
+    _switch(
+        "--fuse", "Fold activations into the Conv, Gemm or bias before them, as onnxruntime's fused ops."
+    ),
+    _switch(
+        "--fold-scales",
+        "Respell a scalar Mul and Add beside an activation, so that the runtime can fuse them.",
+    ),
+    _switch(
+        "--auto", "Measure the forms and keep the fastest. Approximations compete if a drift limit is set."
+    ),
+    _flag(
+        "--time-budget",
+        f"Bound the search of --auto. [default: {Options.time_budget:g}]",
+        type=float,
+        metavar="SECONDS",
+    ),
+    _flag("--only", "Rewrite only the sites whose name matches.", metavar="GLOB", multiple=True),
+    _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
+    _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
+]
+OUTPUT = [
+    _path("-o --output", "Where to save the model. [default: MODEL.rewritten.onnx]"),
+    _switch("--keep-failed", "Save the model even if the gate fails."),
+    _switch("--dry-run", "Do everything but save the model."),
+]
+INPUTS = [
+    _path(
+        "--inputs",
+        "Samples: .npz, .npy, .json, or a folder of them or of test_data_set_N. [default: generated]",
+    ),
+    _flag("--dim dims", "The size of a named dimension.", type=Assignment("NAME=N", int)),
+    _flag("--shape shapes", "The shape of an input.", type=Assignment("INPUT=1x3x224x224", values.shape)),
+    _flag(
+        "--range ranges",
+        "The values of an input, both ends included.",
+        type=Assignment("INPUT=LO:HI", values.interval),
+    ),
+    _flag("--samples", "How many samples to run. [default: 4, or all of --inputs]", type=int, metavar="N"),
+    _flag("--seed", "The seed of generated inputs. [default: 0]", type=int, metavar="N"),
+    _path("--save-inputs", "Save the samples for --inputs, as a .npz file or else as a folder."),
+]
+RUNNING = [
+    _flag(
+        "--device",
+        f"One of {', '.join(DEVICES)}. [default: auto]",
+        metavar="NAME",
+        shell_complete=completing(lambda: DEVICES),
+    ),
+    _flag("--provider", "Any other onnxruntime execution provider.", metavar="NAME"),
+    _flag("--provider-option provider_options", "An option for the provider.", type=Setting("KEY=VALUE")),
+    _flag("--threads", "Threads for each op. [default: onnxruntime's]", type=int, metavar="N"),
+    _flag(
+        "--opt-level",
+        f"onnxruntime's graph optimisation: {', '.join(OPT_LEVELS)}. [default: all]",
+        metavar="LEVEL",
+        shell_complete=completing(lambda: OPT_LEVELS),
+    ),
+    _flag("--latency/--no-latency", "Time the models, or measure only drift.", default=True),
+]
+VERIFYING = [
+    _flag("--verify/--no-verify", "Run the models, or save the rewrite unchecked.", default=True),
+    _switch("--trace", "Report each site's input range, its error and the drift after it."),
+]
+GATE = [
+    _limit("--max-abs", "Fail if any element drifts by more."),
+    _limit("--max-rel-l2", "Fail if relative L2 drift is larger."),
+    _limit("--min-cosine", "Fail if cosine similarity is smaller."),
+    _limit("--min-top1", "Fail if top-1 agreement, from 0 to 1, is smaller."),
+    _flag(
+        "--max-slowdown",
+        "Fail if latency is surely above RATIO times the original.",
+        type=float,
+        metavar="RATIO",
+    ),
+]
+DOCUMENTS = [
+    _path("--json", "Write the report as JSON. `-` is stdout."),
+    _path("--markdown", "Write it as Markdown, for a pull request or a job summary."),
+]
+REPORTS = [
+    *DOCUMENTS,
+    _path("--html", "Write it as one HTML file, with plots."),
+    _path("--junit", "Write it as JUnit XML."),
+    _switch("-q --quiet", "Print only failures."),
+    _switch("-v --verbose", "Print every site, output and kernel."),
+]
+CONFIGURATION = [_path("--config", "A TOML file of options. [default: [tool.act-rewrite] in pyproject.toml]")]
+
+REWRITE = {
+    "What to rewrite": SELECTION,
+    "Output": OUTPUT,
+    "Inputs": INPUTS,
+    "Running": RUNNING + VERIFYING,
+    "Gate": GATE,
+    "Reports": REPORTS,
+    "Configuration": CONFIGURATION,
+}
+COMPARE = {
+    "Inputs": INPUTS,
+    "Running": RUNNING,
+    "Gate": GATE,
+    "Reports": REPORTS,
+    "Configuration": CONFIGURATION,
+}

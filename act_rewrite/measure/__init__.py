@@ -1,0 +1,1 @@
+"""Run two models in onnxruntime and measure drift and latency. Nothing here knows of activations."""

@@ -1,0 +1,1 @@
+"""The samples that models run on: read from files, or generated from what the graph reveals."""

@@ -1,0 +1,191 @@
+"""Generate samples that are valid and exercise the model: realistic sizes, both signs, varied indices."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from act_rewrite.errors import FileError, UsageError
+from act_rewrite.measure.inputs.clues import Detective
+from act_rewrite.measure.inputs.sizes import Guess, Shapes, Sizer, guesses
+from act_rewrite.measure.inputs.spec import Input, Sample, inputs_of, spell_shape
+from act_rewrite.model.model import Model
+from act_rewrite.model.scope import index_scopes
+from act_rewrite.names import unknown
+from act_rewrite.options import InputOptions
+
+DEFAULT_SAMPLES = 4
+MAX_BYTES = 1 << 30
+_MAX_RANK = 32
+_TINY = 4  # a float input with this few elements, beside a larger one, is taken for a setting
+_SEQUENCE_LENGTH = 3
+_WORDS = np.array(["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"], dtype=object)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """How one input is filled."""
+
+    input: Input
+    shape: tuple[int, ...]
+    kind: Literal["normal", "between", "counting", "alternating", "words"]
+    low: float = 0
+    high: float = 0
+
+    def fill(self, seed: int, number: int) -> Any:
+        random = np.random.default_rng([seed, number, zlib.crc32(self.input.name.encode())])
+        if self.input.is_sequence:
+            return [self._array(random, number) for _ in range(_SEQUENCE_LENGTH)]
+        return self._array(random, number)
+
+    def _array(self, random: np.random.Generator, number: int) -> NDArray[Any]:
+        values: Any
+        if self.kind == "normal":
+            values = random.standard_normal(
+                self.shape, np.float32 if self.input.dtype.itemsize < 8 else np.float64
+            )
+        elif self.kind == "words":
+            values = random.choice(_WORDS, self.shape)
+        elif self.kind == "alternating":
+            values = np.full(self.shape, number % 2 == 0)
+        elif self.kind == "counting":
+            steps = np.minimum(np.arange(self.shape[-1]) + self.low, self.high) if self.shape else self.low
+            values = np.broadcast_to(steps, self.shape)
+        elif self.input.is_float:
+            values = random.uniform(self.low, self.high, self.shape)
+        else:
+            values = random.integers(math.ceil(self.low), math.floor(self.high), self.shape, endpoint=True)
+        return np.array(values, self.input.dtype, order="C")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One guess at the inputs, from which any number of samples can be drawn."""
+
+    draws: tuple[_Draw, ...]
+    seed: int
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(each.shape) * each.input.dtype.itemsize for each in self.draws)
+
+    def samples(self, numbers: range) -> list[Sample]:
+        return [{each.input.name: each.fill(self.seed, number) for each in self.draws} for number in numbers]
+
+    def __str__(self) -> str:
+        shapes = [f"{each.input.name}={spell_shape(each.shape)}" for each in self.draws]
+        return ", ".join(shapes[:6] + ["..."] * (len(shapes) > 6))
+
+
+class Generator:
+    def __init__(self, model: Model, options: InputOptions) -> None:
+        self._model, self._options = model, options
+        self._inputs = [each for each in inputs_of(model.proto.graph) if not each.has_default]
+        _check_options(self._inputs, options)
+        detective = Detective(index_scopes(model))
+        self._clues = {each.name: detective.clues(each) for each in self._inputs}
+        self._sizer = Sizer(self._inputs, self._clues, options.dims, options.shapes)
+
+    def recipes(self) -> Iterator[Recipe]:
+        """Different guesses, the likeliest first, each within the limit on size."""
+        recipes = dict.fromkeys(map(self._recipe, guesses(self._inputs)))
+        count = self._options.samples or 1
+        fitting = [each for each in recipes if each.size * count <= MAX_BYTES]
+        if not fitting or any(len(draw.shape) > _MAX_RANK for draw in fitting[0].draws):
+            asked = self._options.dims or self._options.shapes or count > 1
+            raise (UsageError if asked else FileError)(
+                f"The inputs of {self._model.path} ({next(iter(recipes))}) are past the limit for "
+                "generated inputs, "
+                f"which is a size of {MAX_BYTES >> 30} GiB and {_MAX_RANK} axes. Pass smaller ones, "
+                "or --no-verify."
+            )
+        return iter(fitting)
+
+    def count(self, recipe: Recipe) -> int:
+        return self._options.samples or min(DEFAULT_SAMPLES, MAX_BYTES // max(recipe.size, 1))
+
+    def advice(self) -> str:
+        """The options that would settle what had to be guessed."""
+        options = ["--inputs with real samples"]
+        for each in self._inputs:
+            if each.shape is None or not all(isinstance(size, int) for size in each.shape):
+                options.append(f"--shape {each.name}={spell_shape(each.shape or (None,))}")
+                options += [f"--dim {size}=N" for size in each.shape or () if isinstance(size, str)][-1:]
+                break
+        unsure = [each for each in self._inputs if each.is_integer and self._clues[each.name].role == "data"]
+        options += [f"--range {each.name}=LO:HI" for each in (unsure or self._inputs)[:1]]
+        return f"Pass {', or '.join(options)}."
+
+    def _recipe(self, guess: Guess) -> Recipe:
+        shapes = self._sizer.shapes(guess)
+        return Recipe(tuple(self._draw(each, shapes, guess) for each in self._inputs), self._options.seed)
+
+    def _draw(self, each: Input, shapes: Shapes, guess: Guess) -> _Draw:
+        clues, shape = self._clues[each.name], shapes[each.name]
+
+        def between(low: float, high: float) -> _Draw:
+            return _Draw(each, shape, "between", low, high)
+
+        def always(value: float) -> _Draw:
+            return between(value, value)
+
+        if each.dtype == object:
+            return _Draw(each, shape, "words")
+        if each.name in self._options.ranges:
+            return between(*self._options.ranges[each.name])
+        if clues.role in ("mask", "padding"):
+            return always(clues.role == "mask")
+        if each.is_float:
+            largest = max(map(math.prod, shapes.values()))
+            is_setting = math.prod(shape) <= _TINY < largest and clues.role == "data"
+            return between(0.5, 1) if is_setting else _Draw(each, shape, "normal")
+        if each.dtype == bool:
+            if math.prod(shape) > 1:
+                return between(0, 1)
+            return _Draw(each, shape, "alternating") if guess.flags is None else always(guess.flags)
+        if not each.is_integer:
+            return between(0, 1)
+
+        largest = np.iinfo(each.dtype).max
+        if clues.role == "positions":
+            return _Draw(each, shape, "counting", self._sizer.past(shapes), (clues.table or 2**31) - 1)
+        if clues.table:
+            return between(0, min(clues.table - 1, largest))
+        if clues.expected is not None:
+            return always(clues.expected)
+        if guess.integers is not None:
+            return always(guess.integers)
+        if clues.role == "lengths":
+            return always(min(self._sizer.steps(shapes), largest))
+        return between(np.iinfo(each.dtype).min, largest) if each.dtype.itemsize == 1 else between(1, 9)
+
+
+def _check_options(inputs: list[Input], options: InputOptions) -> None:
+    by_name = {each.name: each for each in inputs}
+    symbols = dict.fromkeys(size for each in inputs for size in each.shape or () if isinstance(size, str))
+    for name in options.dims.keys() - symbols.keys():
+        raise unknown(name, symbols, "dimension")
+    for name in {*options.shapes, *options.ranges} - by_name.keys():
+        raise unknown(name, by_name, "input")
+    for name, shape in options.shapes.items():
+        if not by_name[name].accepts(shape):
+            declared = spell_shape(by_name[name].shape or ())
+            raise UsageError(
+                f"--shape {name}={spell_shape(shape)} does not fit the model, which declares {declared}."
+            )
+    for name, (low, high) in options.ranges.items():
+        each = by_name[name]
+        if each.is_integer or each.dtype == bool:
+            least, most = (
+                (np.iinfo(each.dtype).min, min(np.iinfo(each.dtype).max, 2**62))
+                if each.is_integer
+                else (0, 1)
+            )
+            if not least <= math.ceil(low) <= math.floor(high) <= most:
+                raise UsageError(
+                    f"--range {name}={low:g}:{high:g} does not fit the input's type, {each.dtype}."
+                )

@@ -1,0 +1,100 @@
+"""Time two things in interleaved pairs, and say whether they differ."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from act_rewrite.progress import Progress, silent
+from act_rewrite.result import Latency, Speed
+
+Work: TypeAlias = Callable[[], object]
+
+BUDGET_SECONDS = 3.0
+SAME_WITHIN = 0.02
+_TAIL = 0.005  # on each side of a 99% interval
+_FEWEST_PAIRS = 8  # with fewer, no 99% interval for a median exists
+_ENOUGH_PAIRS = 40
+_MOST_PAIRS = 1000
+_SHARP = 0.01  # an interval this narrow needs no more pairs
+_SHORTEST_TIMING = 1e-3  # quicker work is repeated within one timing
+_WARM_UP_SECONDS = 0.05
+
+
+class Race:
+    """Pairs of timings, gathered in as many instalments as the caller likes.
+
+    The two runs of a pair are adjacent, so a machine that speeds up or slows down affects both alike.
+    """
+
+    def __init__(self, first: Work, second: Work, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._work, self._clock = (first, second), clock
+        self._times: tuple[list[float], list[float]] = ([], [])
+        self._shuffle = random.Random(0)
+        self._order = (0, 1)
+        self._repeats = 1
+        self._warm_up()
+
+    def run(self, seconds: float, progress: Progress = silent) -> Latency:
+        """Add pairs until the interval is sharp or `seconds` have passed, and give the result so far."""
+        start = self._clock()
+        while (pairs := len(self._times[0])) < _MOST_PAIRS:
+            elapsed = self._clock() - start
+            if pairs >= _FEWEST_PAIRS and elapsed >= seconds:
+                break
+            if (
+                pairs >= _ENOUGH_PAIRS
+                and pairs % 10 == 0
+                and (so_far := self._result()).high - so_far.low < _SHARP
+            ):
+                break
+            progress("Timing", min(elapsed / max(seconds, 1e-9), pairs / _FEWEST_PAIRS), 1)
+            # Of every two pairs, one starts with each side. Which comes first is drawn by lot.
+            if pairs % 2 or self._shuffle.random() < 0.5:
+                self._order = self._order[::-1]
+            for side in self._order:
+                self._times[side].append(self._time(side))
+        return self._result()
+
+    def _warm_up(self) -> None:
+        start, rounds = self._clock(), list[float]()
+        while len(rounds) < 2 or (self._clock() - start < _WARM_UP_SECONDS and len(rounds) < 200):
+            rounds.append(max(self._time(0), self._time(1)))
+        self._repeats = min(1000, math.ceil(_SHORTEST_TIMING / min(rounds)))
+
+    def _time(self, side: int) -> float:
+        work, start = self._work[side], self._clock()
+        for _ in range(self._repeats):
+            work()
+        return max(self._clock() - start, 1e-9) / self._repeats
+
+    def _result(self) -> Latency:
+        first, second = self._times
+        low, ratio, high = median_interval([b / a for a, b in zip(first, second, strict=True)])
+        return Latency(
+            ratio=ratio,
+            low=low,
+            high=high,
+            verdict=speed(low, ratio, high),
+            original_ms=statistics.median(first) * 1e3,
+            rewritten_ms=statistics.median(second) * 1e3,
+            original_times_ms=[float(f"{each * 1e3:.5g}") for each in first],
+            rewritten_times_ms=[float(f"{each * 1e3:.5g}") for each in second],
+        )
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The median between the bounds of the sign test, which assumes no particular distribution."""
+    ordered, count = sorted(values), len(values)
+    outside, ways = 0, 1
+    while (ways := ways + math.comb(count, outside + 1)) / 2**count <= _TAIL:
+        outside += 1
+    return ordered[outside], statistics.median(ordered), ordered[-1 - outside]
+
+
+def speed(low: float, ratio: float, high: float) -> Speed:
+    if low <= 1 <= high or abs(ratio - 1) <= SAME_WITHIN:
+        return "same"
+    return "faster" if ratio < 1 else "slower"

@@ -1,0 +1,23 @@
+"""List what a model holds."""
+
+from pathlib import Path
+
+from act_rewrite.model.opsets import count_ops
+from act_rewrite.model.reader import read_model
+from act_rewrite.result import Result
+from act_rewrite.rewriter.describe import site_report
+from act_rewrite.rewriter.find import survey
+from act_rewrite.rewriter.plan import Decision
+
+
+def run(path: Path) -> Result:
+    found = survey(read_model(path))
+    return Result(
+        command="inspect",
+        verdict="unchecked",
+        model=str(path),
+        opset=found.scopes[0].opset,
+        sites=[site_report(Decision(site, reason=site.obstacle)) for site in found.sites],
+        remaining=dict(count_ops(found.model.proto)[1].most_common()),
+        seen=found.seen,
+    )

@@ -1,0 +1,113 @@
+"""Answer "which site did it?", in runs of their own: extra outputs undo fusions, so these are never timed."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from act_rewrite.expr.evaluate import Array, evaluate
+from act_rewrite.expr.tree import X, call
+from act_rewrite.measure.baseline import Baseline
+from act_rewrite.measure.drift import Tally
+from act_rewrite.measure.latency import BUDGET_SECONDS
+from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.model.model import Model
+from act_rewrite.progress import Progress
+from act_rewrite.result import SiteTrace, Trace
+from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.emit import Emitter, Names, Patch
+from act_rewrite.rewriter.find import Survey
+from act_rewrite.rewriter.forms import patch_for
+from act_rewrite.rewriter.plan import Decision, Plan
+from act_rewrite.rewriter.site import Refusal, Site
+
+_MOST_POINTS = 4096
+
+
+def trace_sites(baseline: Baseline, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
+    """A trace for each site of the main graph. A value inside a branch or a function cannot be an output."""
+    traced = [each for each in plan.decisions if each.site.match and each.site.scope.number == 0]
+    if not traced:
+        return {}
+    reference, inputs = _with_inputs_exposed(baseline.model, [each.site for each in traced])
+    results = [each.site.root.outputs[0] for each in traced]
+    runs = zip(
+        baseline.outputs_of(_exposing(reference, [*inputs, *results]), "traced original"),
+        baseline.outputs_of(_exposing(saved, results), "traced rewritten"),
+        strict=True,
+    )
+    tallies = [Tally(name) for name in results]
+    seen: list[list[Array]] = [[] for _ in traced]
+    for expected, actual in runs:
+        for name, tally, values in zip(inputs, tallies, seen, strict=True):
+            tally.add(expected[tally.name], actual[tally.name])
+            values.append(_spread_of(expected[name]))
+    return {
+        each.site.name: _summarise(each, x, tally)
+        for each, tally, values in zip(traced, tallies, seen, strict=True)
+        if (x := np.concatenate(values)).size
+    }
+
+
+def activation_share(baseline: Baseline, survey: Survey, plan: Plan, progress: Progress) -> Trace:
+    """Time the model with its activations deleted, which no rewrite can beat."""
+    deletions = []
+    for site in (each.site for each in plan.decisions):
+        with suppress(Refusal):
+            deletions += (
+                [patch_for(site, site.match, call("Identity", X), survey.types)] if site.match else []
+            )
+    try:
+        trial = baseline.trial(apply(survey, deletions), "activation-free")
+        latency = baseline.race(trial).run(BUDGET_SECONDS, progress)
+    except CannotMeasure:
+        return Trace(activation_share=None)  # shapes that depend on values may not survive the deletion
+    share, low, high = (max(0.0, 1 - each) for each in (latency.ratio, latency.high, latency.low))
+    return Trace(activation_share=share, low=low, high=high)
+
+
+def _with_inputs_exposed(model: Model, sites: Sequence[Site]) -> tuple[Model, list[str]]:
+    """A fused op keeps its activation's input to itself, so that input is computed again beside it."""
+    model = model.copy()
+    graph = model.proto.graph
+    names = Names(name for node in graph.node for name in (node.name, *node.output))
+    emitter, inputs = Emitter(sites[0].scope.opset, names), []
+    for site in sites:
+        name = names.fresh(f"{site.name}/traced_input")
+        before = call("Identity", site.carrier.before if site.carrier else X)
+        root = replace(site.root, proto=NodeProto(output=[name]), outputs=(name,))
+        try:
+            graph.node.extend(emitter.emit(Patch(site.scope, root, before, site.inputs, site.types)))
+        except Refusal as refusal:
+            raise CannotMeasure(
+                "trace", f"'{site.name}' cannot be traced: {refusal}. Leave out --trace."
+            ) from refusal
+        inputs.append(name)
+    return model, inputs
+
+
+def _exposing(model: Model, names: Iterable[str]) -> Model:
+    model = model.copy()
+    present = {each.name for each in model.proto.graph.output}
+    for name in names:
+        if name not in present:
+            model.proto.graph.output.add(name=name)
+    return model
+
+
+def _spread_of(values: Any) -> Array:
+    """Evenly spaced order statistics, from the smallest finite value to the largest."""
+    ordered = np.sort(values[np.isfinite(values)], axis=None).astype(np.float64)
+    return np.asarray(ordered[np.linspace(0, ordered.size - 1, min(ordered.size, _MOST_POINTS)).astype(int)])
+
+
+def _summarise(decision: Decision, x: Array, tally: Tally) -> SiteTrace:
+    match, error = decision.site.match, 0.0
+    if match and decision.expr and decision.error:
+        error = float(np.abs(evaluate(decision.expr, x) - evaluate(match.function, x)).max()) * abs(
+            match.scale
+        )
+    return SiteTrace(low=float(x.min()), high=float(x.max()), local_error=error, rel_l2=tally.result().rel_l2)

@@ -1,0 +1,36 @@
+"""The report as JUnit XML, with a test case for each check."""
+
+from collections import Counter
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from act_rewrite.report.summary import summarise
+from act_rewrite.report.text import printable
+from act_rewrite.result import Result
+
+_TAGS = {"fail": "failure", "inconclusive": "error"}
+
+
+def render(result: Result) -> str:
+    suites = Element("testsuites", name="act-rewrite")
+    suite = SubElement(suites, "testsuite", name=printable(result.model))
+    for check in result.checks:
+        case = SubElement(
+            suite, "testcase", classname=f"act-rewrite.{check.code}", name=printable(check.name)
+        )
+        message = printable(check.message)
+        if check.outcome in _TAGS:
+            SubElement(case, _TAGS[check.outcome], type=check.code, message=message).text = message
+        else:
+            SubElement(case, "system-out").text = message
+    if result.verdict == "unchecked":
+        case = SubElement(suite, "testcase", classname="act-rewrite.unchecked", name="drift")
+        SubElement(case, "skipped", message="Drift was not measured.")
+
+    tags = Counter(each.tag for each in suite.iter())
+    counts = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    suite.attrib |= {name: str(tags[tag]) for name, tag in counts.items()}
+    summary = summarise(result)
+    notes = [f"{section.title}: {line}" for section in summary.sections for line in section.lines]
+    SubElement(suite, "system-out").text = "\n".join([summary.headline, *notes, *summary.warnings])
+    indent(suites)
+    return tostring(suites, "unicode", xml_declaration=True) + "\n"

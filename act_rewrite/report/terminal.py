@@ -1,0 +1,66 @@
+"""The report on a terminal, or as plain text in a pipe."""
+
+import os
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from act_rewrite.report.summary import Section, Summary
+
+_COLOURS = {"PASS": "green", "FAIL": "red", "INCONCLUSIVE": "yellow", "UNCHECKED": "yellow"}
+_UNWRAPPED = 100_000
+
+
+def console_for(stream: TextIO) -> Console:
+    """Text in a pipe is not wrapped, so that a search of a log finds whole lines."""
+    console = Console(
+        file=stream, color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False
+    )
+    if not console.is_terminal:
+        console.width = _UNWRAPPED
+    return console
+
+
+def print_summary(summary: Summary, console: Console) -> None:
+    colour = _COLOURS.get(summary.verdict, "none")
+    badge: list[str | tuple[str, str]] = (
+        [(summary.verdict, f"bold {colour}"), "  "] if summary.verdict else []
+    )
+    console.print(Text.assemble(*badge, (summary.headline, "bold")), end="\n\n", soft_wrap=True)
+
+    layout = Table.grid(padding=(0, 2))
+    layout.add_column(no_wrap=True)
+    layout.add_column(overflow="fold")
+    for message in summary.failures:
+        layout.add_row(
+            Text("Failed" if summary.verdict == "FAIL" else "Stopped", f"bold {colour}"), Text(message)
+        )
+    for section in summary.sections:
+        layout.add_row(Text(section.title, "bold"), _body(section))
+    for message in summary.warnings:
+        layout.add_row(Text("Warning", "bold yellow"), Text(message))
+    print_trimmed(layout, console)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
+    for title in header:
+        grid.add_column(Text(title), overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    return grid
+
+
+def print_trimmed(renderable: RenderableType, console: Console) -> None:
+    """Print without the spaces with which rich fills each line of a table."""
+    for segments in console.render_lines(renderable, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _body(section: Section) -> Group:
+    return Group(*([table(section.header, section.rows)] if section.rows else []), *map(Text, section.lines))

@@ -1,0 +1,37 @@
+"""Numbers and names as every report prints them."""
+
+import math
+
+_LONGEST_NAME = 120
+
+
+def printable(text: str) -> str:
+    """`text` with control, formatting and direction characters spelled out, so that they do nothing."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def shortened(name: str) -> str:
+    """The end of a long name says more than its start."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if value == 0 or not math.isfinite(value) or 0.01 <= abs(value) < 1000:
+        return f"{value:.3g}"
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def cosine(value: float | None) -> str:
+    return "-" if value is None else f"{math.floor(value * 1e7) / 1e7:.7g}"
+
+
+def percent(value: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return "-" if value is None else f"{math.floor(value * 1000 + 1e-9) / 10:g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
