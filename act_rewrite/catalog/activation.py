@@ -26,6 +26,8 @@ class Form:
     """A warning for everyone who writes this form; it follows the form's name in a sentence."""
     swap: bool = False
     """Whether the result is another activation of the catalog, and so is found as that one."""
+    exact: bool = False
+    """Whether `exact` prefers it to an earlier form of the same function."""
     alias: str | None = None
 
 

@@ -6,7 +6,7 @@ The grouping of `erf`, `tanh` and `pow` is the one that onnxruntime fuses into a
 import math
 
 from act_rewrite.catalog.activation import Activation, Form
-from act_rewrite.catalog.silu import QuickGelu
+from act_rewrite.catalog.silu import QuickGelu, Swish
 from act_rewrite.expr.tree import Expr, clip, composite, erf, sigmoid, tanh
 
 K = math.sqrt(2 / math.pi)
@@ -38,7 +38,7 @@ FastGelu = composite("com.microsoft.FastGelu", tanh_gelu)
 GELU = Activation(
     "gelu",
     gated=True,
-    composites=(Gelu, ContribGelu, FastGelu, QuickGelu),
+    composites=(Gelu, ContribGelu, FastGelu, QuickGelu, Swish),
     forms=(
         Form("erf", erf_gelu, "the definition"),
         Form("tanh", tanh_gelu, "the cubic approximation, with no Pow", alias="tanh-cubic"),
@@ -59,6 +59,7 @@ GELU = Activation(
         Form("hard", lambda x: x * clip(x * 0.27782 + 0.5, 0, 1), "no transcendental op"),
         Form("op", Gelu, "the standard op, for erf sites"),
         Form("op", lambda x: Gelu(x, approximate="tanh"), "the standard op, for cubic sites"),
+        Form("op", lambda x: Swish(x, alpha=1.702), "the standard op, for sigmoid sites"),
         Form("contrib", ContribGelu, "onnxruntime's op, for erf sites"),
         Form("contrib", FastGelu, "onnxruntime's op, for cubic sites"),
         Form("contrib", QuickGelu, "onnxruntime's op, for sigmoid sites"),

@@ -2,12 +2,20 @@
 
 from act_rewrite.catalog.activation import Activation, Form
 from act_rewrite.expr.polynomial import Polynomial
-from act_rewrite.expr.tree import Expr, along, composite, exp, log
+from act_rewrite.expr.tree import Expr, along, composite, exp, log, sign
 
 
 def log_softmax(x: Expr, axis: float) -> Expr:
     shifted = x - along("ReduceMax", x, axis)
     return shifted - log(along("ReduceSum", exp(shifted), axis))
+
+
+def precise_log_softmax(x: Expr, axis: float) -> Expr:
+    """Beside the maximum's 1, the sum rounds small terms away. What it lost is added to its Log again."""
+    shifted = x - along("ReduceMax", x, axis)
+    powers, at_maximum = exp(shifted), sign(shifted) + 1
+    total, ones, rest = (along("ReduceSum", each, axis) for each in (powers, at_maximum, powers - at_maximum))
+    return shifted - (log(total) + (rest + (ones - total)) / total)
 
 
 def _axis(normal: Polynomial) -> dict[str, float]:
@@ -24,6 +32,7 @@ LOG_SOFTMAX = Activation(
     read=_axis,
     forms=(
         Form("stable", log_softmax, "subtracts the maximum first"),
+        Form("precise", precise_log_softmax, "keeps log-probabilities near 0 accurate too", exact=True),
         Form(
             "softmax",
             lambda x, axis: log(along("Softmax", x, axis)),

@@ -30,6 +30,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Reciprocal": np.reciprocal,
     "Abs": np.abs,
+    "Sign": np.sign,
     "Sqrt": np.sqrt,
     "Exp": np.exp,
     "Log": np.log,

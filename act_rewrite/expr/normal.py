@@ -46,7 +46,7 @@ def normal_form(expr: Expr, noise: float) -> Polynomial:
             return _erf(a)
         case "Erfc", [a]:
             return -_erf(a) + 1
-        case "Exp" | "Log" | "Sqrt", [a]:
+        case "Exp" | "Log" | "Sqrt" | "Sign", [a]:
             return atom(expr.op, a)
         case "Clip", [a]:
             return _clip(a, expr.attributes["min"], expr.attributes["max"])

@@ -75,7 +75,7 @@ def _provider_named(typed: str) -> str:
     for name in known:
         if fold(typed) in (fold(name), fold(name.removesuffix(_SUFFIX))):
             return str(name)
-    short = fold(_SUFFIX) not in fold(typed)
+    short = "exec" not in fold(typed)
     raise unknown(typed, sorted(name.removesuffix(_SUFFIX) if short else name for name in known), "provider")
 
 

@@ -12,9 +12,9 @@ from act_rewrite.result import OutputDrift
 
 Outputs = Mapping[str, Any]
 
-# A reference whose values vary less than this, absolutely or against their mean, hides drift.
-_FLAT_ABSOLUTE = 1e-4
-_FLAT_RELATIVE = 1e-4
+# A reference hides drift if its values are this small on average, or this close together for their size.
+_NEARLY_ZERO = 1e-3
+_NEARLY_CONSTANT = 1e-4
 
 
 def drift(expected: Sequence[Outputs], actual: Iterator[Outputs] | Sequence[Outputs]) -> list[OutputDrift]:
@@ -57,6 +57,7 @@ class Tally:
     reference_nonfinite: int = 0
     max_abs: float = 0
     sum_abs: float = 0
+    mass: float = 0
     # Euclidean norms, which are combined with hypot so that they cannot overflow.
     error: float = 0
     reference: float = 0
@@ -103,6 +104,7 @@ class Tally:
         if a.size:
             with np.errstate(over="ignore"):
                 gap = np.abs(a - b)
+                self.mass += float(np.abs(a).sum())
             self.compared += a.size
             self.max_abs, self.sum_abs = max(self.max_abs, float(gap.max())), self.sum_abs + float(gap.sum())
             self.error, self.reference, self.other = (
@@ -114,15 +116,13 @@ class Tally:
     def result(self) -> OutputDrift:
         figures: dict[str, Any] = {}
         if self.compared and not self.mismatch:
-            spread, size = self.high - self.low, max(abs(self.low), abs(self.high))
             figures = {
                 "max_abs": self.max_abs,
                 "mean_abs": self.sum_abs / self.compared,
                 "rel_l2": self.error / self.reference if self.reference else math.inf if self.error else 0.0,
                 "cosine": None if self.text else self._cosine(),
                 "top1": self.agreed / self.votes if self.votes else None,
-                "flat": not self.text
-                and (size < _FLAT_ABSOLUTE or (self.compared > 1 and spread <= _FLAT_RELATIVE * size)),
+                "flat": not self.text and self._is_flat(),
             }
         return OutputDrift(
             name=self.name,
@@ -134,6 +134,12 @@ class Tally:
             reference_nonfinite=self.reference_nonfinite,
             **figures,
         )
+
+    def _is_flat(self) -> bool:
+        """Probabilities over many classes are small too, but each row of them adds up to 1."""
+        nearly_zero = self.mass < _NEARLY_ZERO * self.compared and self.mass < max(self.votes, 1) / 2
+        spread, size = self.high - self.low, max(abs(self.low), abs(self.high))
+        return nearly_zero or (self.compared > 1 and spread <= _NEARLY_CONSTANT * size)
 
     def _cosine(self) -> float:
         """By the law of cosines, which gives exactly 1 for equal outputs."""

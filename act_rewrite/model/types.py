@@ -1,5 +1,6 @@
 """The element type and shape of a value, also where ONNX's own inference gives up."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -19,6 +20,13 @@ FLOATS: frozenset[int] = frozenset(
 )
 
 _MAX_CALL_DEPTH = 32
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Exp", "Sign", "Cast", "Identity"}
+
+# What is known of the ops that have no schema in ONNX.
+_ALL_OF_ONE_TYPE = re.compile(
+    r"(com\.microsoft\.)?((Fast|Quick|Bias|BiasSplit|GemmFast)?Gelu|Fused(Conv|Gemm))"
+)
+_TAKES_INTEGERS = re.compile(r"Embed|Quantize|Integer|\.Q[A-Z]")
 
 
 def shape_of(tensor: TypeProto.Tensor) -> Shape | None:
@@ -53,9 +61,18 @@ class Types:
         shapes = (shape_of(each) for each in self._tensor_types(scope, name))
         return next((shape for shape in shapes if shape is not None), None)
 
-    def rank(self, scope: Scope, name: str) -> int | None:
-        shape = self.shape(scope, name)
-        return None if shape is None else len(shape)
+    def rank(self, scope: Scope, name: str, reach: int = 6) -> int | None:
+        """Where the shape is not known, the rank may still follow from the last `reach` nodes."""
+        if (shape := self.shape(scope, name)) is not None:
+            return len(shape)
+        if (node := scope.producers.get(name)) is None or not reach:
+            return None
+        if node.op == "Flatten":
+            return 2
+        if node.op in ("ReduceMax", "ReduceSum") and node.attributes.get("keepdims", 1):
+            return self.rank(scope, node.input(0), reach - 1)
+        ranks = [self.rank(scope, each, reach - 1) for each in node.reads[:3] if node.op in _ELEMENTWISE]
+        return None if None in ranks or not ranks else max(each or 0 for each in ranks)
 
     def element_types(self, scope: Scope, name: str, depth: int = 0) -> frozenset[int]:
         """One type; several in a function that is called with several; none if it cannot be told."""
@@ -104,8 +121,7 @@ class Types:
             return []
         if node.op.rpartition(".")[0] not in ("", CONTRIB, "poptorch.custom_ops") or not node.input(0):
             return []
-        takes_integers = any(word in node.op for word in ("Embed", "Quantize", "Integer", ".Q"))
-        if takes_integers:
+        if _TAKES_INTEGERS.search(node.op):
             return [each for each in node.reads if self._element_type(scope, each) in FLOATS][:1]
         return [node.inputs[0]]
 
@@ -162,7 +178,7 @@ def _same_type(scope: Scope, name: str) -> Iterator[str]:
 def _type_variables(op: str, opset: int, inputs: int, outputs: int) -> tuple[str | None, ...]:
     definition = schema(op, opset)
     if definition is None:
-        return (None,) * (inputs + outputs)
+        return ("T" if _ALL_OF_ONE_TYPE.fullmatch(op) else None,) * (inputs + outputs)
     variables: list[str | None] = []
     for formals, count in ((definition.inputs, inputs), (definition.outputs, outputs)):
         for index in range(count):

@@ -57,9 +57,7 @@ def activation_share(baseline: Baseline, survey: Survey, plan: Plan, progress: P
     deletions = []
     for site in (each.site for each in plan.decisions):
         with suppress(Refusal):
-            deletions += (
-                [patch_for(site, site.match, call("Identity", X), survey.types)] if site.match else []
-            )
+            deletions += [patch_for(site, site.match, call("Identity", X))] if site.match else []
     try:
         trial = baseline.trial(apply(survey, deletions), "activation-free")
         latency = baseline.race(trial).run(BUDGET_SECONDS, progress)

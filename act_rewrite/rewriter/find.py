@@ -87,7 +87,7 @@ class _Finder:
     """The sites of one scope. Every node is tried as the end of a region, and the largest match wins."""
 
     def __init__(self, scope: Scope, types: Types, scalars: Scalars) -> None:
-        self._scope, self._types = scope, types
+        self._scope, self._types, self._scalars = scope, types, scalars
         self._lifter = Lifter(scope, types, scalars)
         self._found: dict[Node, _Found] = {}
         self._missed: list[_Missed] = []
@@ -111,6 +111,8 @@ class _Finder:
             if is_carrier(node):
                 sites.append(self._carrier(node))
             elif node not in in_a_site and node.outputs and (activation := owner_of(node.op)):
+                if self._scalars.read(self._scope, node.input(0)):
+                    continue  # arithmetic on a constant, such as Sqrt(2)
                 reason = "its parameters are not constants that define this activation"
                 sites.append(self._bare(node, activation, reason))
         floats = (site for site in sites if site.types & FLOATS or not site.types)
@@ -147,8 +149,8 @@ class _Finder:
                 yield found
 
     def _ends_earlier(self, found: _Found) -> bool:
-        """Whether the region is a whole activation followed by a scale, which should stay as it is."""
-        inner = (self._found[cut].match for cut in found.region.cuts if cut in self._found)
+        """Whether the region holds the whole activation already, and adds only a scale to it."""
+        inner = (self._found[node].match for node in found.region.nodes[1:] if node in self._found)
         return any(
             each.scale == 1
             and each.activation is found.match.activation

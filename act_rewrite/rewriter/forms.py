@@ -32,6 +32,7 @@ def named(site: Site, match: Match, name: str, types: Types) -> Choice:
         forms = [form for form in forms if not error_of(match, form)]
     if name == "exact":
         forms = [form for form in forms if COMPOSITES.keys().isdisjoint(ops(match.written_as(form)))]
+        forms.sort(key=lambda form: not form.exact)
     if not forms:
         raise Refusal(f"no {'standard' if name == 'op' else name} op computes this site's function")
     return _first_that_fits(site, match, forms, types)
@@ -92,19 +93,25 @@ def finish(site: Site, match: Match, expr: Expr) -> Expr:
     return expr * constant(1, ones)
 
 
-def patch_for(site: Site, match: Match, expr: Expr, types: Types) -> Patch:
-    rank = None
-    if site.scope.opset < 13 and "ReduceMax" in ops(expr):
-        rank = types.rank(site.scope, site.inputs[0])
-        if not rank and (axis := int(match.parameters["axis"])) >= 0:
-            # The axes from `axis` on cannot be listed, so they are made one, as old Softmax does itself.
-            rows = substitute(match.activation.forms[0].formula(X, axis=1), X, call("Flatten", X, axis=axis))
-            expr, rank = call("Reshape", rows, call("Shape", X)), 2
+def patch_for(site: Site, match: Match, expr: Expr, rank: int | None = None) -> Patch:
     expr = finish(site, match, expr)
     if site.carrier:
         expr = substitute(expr, X, site.carrier.before)
         expr = site.carrier.factor * expr if site.carrier.factor else expr
     return Patch(site.scope, site.root, expr, site.inputs, site.types, rank)
+
+
+def _with_known_axes(site: Site, match: Match, form: Form, types: Types) -> tuple[Expr, int | None]:
+    """The form, and the rank from which the axes of its reductions follow below opset 13."""
+    expr = match.written_as(form)
+    if site.scope.opset >= 13 or "ReduceMax" not in ops(expr):
+        return expr, None
+    rank, axis = types.rank(site.scope, site.inputs[0]), int(match.parameters["axis"])
+    if rank or axis < 0:
+        return expr, rank
+    # The axes from `axis` on cannot be listed, so they are made one, as old Softmax does itself.
+    rows = form.formula(call("Flatten", X, axis=axis), axis=1)
+    return call("Reshape", rows, call("Shape", X)), 2
 
 
 def _first_that_fits(site: Site, match: Match, forms: list[Form], types: Types) -> Choice:
@@ -120,7 +127,7 @@ def _that_fit(
     for form in forms:
         expr = match.written_as(form)
         try:
-            patch = patch_for(site, match, expr, types)
+            patch = patch_for(site, match, *_with_known_axes(site, match, form, types))
         except Refusal as refusal:
             refusals.append(refusal)
         else:

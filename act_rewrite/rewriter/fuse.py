@@ -63,7 +63,7 @@ def _gelu_or_silu(site: Site, own: Match, wanted: Match, types: Types) -> Patch 
     if op.op in _WITH_BIAS and (inputs := _biased_input(site, types)):
         return _patch(site, own, call(_WITH_BIAS[op.op], argument(0), argument(1)), inputs)
     is_one_kernel = len(site.nodes) == 1 and site.root.op != "Swish"
-    return None if is_one_kernel and wanted is own else patch_for(site, own, op, types)
+    return None if is_one_kernel and wanted is own else patch_for(site, own, op)
 
 
 def _biased_input(site: Site, types: Types) -> tuple[str, ...] | None:

@@ -21,6 +21,7 @@ _UNARY = {
     "Neg",
     "Reciprocal",
     "Abs",
+    "Sign",
     "Sqrt",
     "Exp",
     "Log",

@@ -71,7 +71,7 @@ def plan(survey: Survey, request: Request) -> Plan:
         beside = (each.site for each in decisions if each.site.match and not request.excludes(each.site.name))
         folds = fold_scales(survey, beside, request.avoided)
 
-    concerned = {each.site.activation.name for each in decisions if each.asked}
+    concerned = {each.site.activation.name for each in decisions if each.asked or request.searching}
     if request.portable:
         concerned |= _HAVE_CONTRIB_OPS
     return Plan([each for each in decisions if each.site.activation.name in concerned], folds)

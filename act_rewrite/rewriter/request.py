@@ -37,6 +37,8 @@ class Request:
     avoided: Avoided = Avoided()
     fuse: bool = False
     fold_scales: bool = False
+    searching: bool = False
+    """Whether every activation is of interest, even one that is left as it is."""
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
 
@@ -83,6 +85,7 @@ def resolve(selection: Selection, survey: Survey, *, searching: bool = False) ->
         avoided=avoided,
         fuse=selection.fuse,
         fold_scales=selection.fold_scales,
+        searching=searching,
         only=tuple(selection.only),
         skip=tuple(selection.skip),
     )

@@ -1,11 +1,11 @@
 """A ladder: each candidate is the leader plus one move, and takes the lead by being measurably faster."""
 
 import math
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 
 from act_rewrite import gate
 from act_rewrite.measure.baseline import Baseline, Samples, Trial
@@ -46,7 +46,7 @@ def search(
     survey: Survey, request: Request, baseline: Baseline, options: Options, output: Path, progress: Progress
 ) -> tuple[Request, Baseline, Search]:
     """The best request, a baseline on samples that the search did not use, and the account of it."""
-    started = time.monotonic()
+    started = monotonic()
     searching, held_out = _split(baseline.samples)
     ladder = _Ladder(survey, replace(request, fuse=False), baseline.on(searching), options, progress)
     ladder.climb()
@@ -61,7 +61,7 @@ def search(
     account = Search(
         candidates=[_candidate(each, each is winner) for each in ladder.entries],
         conclusion=conclusion,
-        seconds=time.monotonic() - started,
+        seconds=monotonic() - started,
         held_out=len(held_out.items) if held_out else 0,
         reproduce=["--config", str(recipe.config_path(output))] if is_mixed else recipe.arguments(settings),
         config=settings if is_mixed else None,
@@ -74,7 +74,7 @@ class _Ladder:
         self, survey: Survey, start: Request, baseline: Baseline, options: Options, progress: Progress
     ) -> None:
         self._survey, self._start, self._baseline, self._options = survey, start, baseline, options
-        self._progress, self._started = progress, time.monotonic()
+        self._progress, self._started = progress, monotonic()
         self._tried: set[object] = set()
         self._ran_out = False
         self.entries: list[_Entry] = []
@@ -140,7 +140,7 @@ class _Ladder:
 
     def _has_time(self) -> bool:
         budget = self._options.time_budget * (1 - _CONFIRMING_SHARE)
-        elapsed = time.monotonic() - self._started
+        elapsed = monotonic() - self._started
         self._progress("Searching", min(elapsed, budget), budget)
         self._ran_out = elapsed >= budget
         return not self._ran_out

@@ -1,0 +1,54 @@
+"""Fuzz the reader, and all that follows it up to the writer, with atheris.
+
+pip install atheris && python -m tests.fuzz CORPUS_FOLDER -max_total_time=600
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import onnx
+
+import act_rewrite
+from act_rewrite.model import reader
+from act_rewrite.model.writer import write_model
+
+OPTIONS = [
+    act_rewrite.Options(verify=False, keep_failed=True, **selection)
+    for selection in (
+        {},
+        {"gelu": "quintic", "fuse": True, "fold_scales": True},
+        {"avoid": "contrib,Erf,Clip,Softplus,LogSoftmax,Relu"},
+    )
+]
+
+
+def check(data, folder):
+    """Any bytes are either refused with a FileError, or come through as protobuf itself reads them."""
+    path, copy = folder / "in.onnx", folder / "copy.onnx"
+    path.write_bytes(data)
+    try:
+        model = reader.read_model(path)
+        write_model(model, copy)
+        if not model.has_external_data:
+            assert onnx.load(copy).SerializeToString() == onnx.load(path).SerializeToString()
+        act_rewrite.rewrite(path, OPTIONS[len(data) % len(OPTIONS)])
+    except act_rewrite.FileError:
+        pass
+
+
+if __name__ == "__main__":
+    import atheris
+
+    import act_rewrite.pipeline.rewrite
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("act_rewrite."):
+            for owner in (module, *(each for each in vars(module).values() if isinstance(each, type))):
+                for function in vars(owner).values():
+                    if hasattr(function, "__code__") and function.__module__ == name:
+                        atheris.instrument_func(function)
+    reader.LARGE = 16  # so that small inputs reach the code for large tensors
+    with tempfile.TemporaryDirectory() as scratch:
+        atheris.Setup(sys.argv, lambda data: check(data, Path(scratch)))
+        atheris.Fuzz()

@@ -1,0 +1,130 @@
+"""The search runs real models for drift. Time comes from a price list, so that no test depends on a clock."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from act_rewrite.measure.baseline import Baseline
+from act_rewrite.measure.latency import Race
+from act_rewrite.model.opsets import count_ops
+from tests.helpers import ERF_GELU, MOBILENET, build, cli, measured, ops
+
+# Three sites, of which only the first matters to the output.
+UNEQUAL = """[loud] a = com.microsoft.Gelu(x) [b] b = com.microsoft.Gelu(x) [c] c = com.microsoft.Gelu(x)
+             s = Add(b, c) t = Mul(s, 0.001) y = Add(a, t)"""
+
+
+@pytest.fixture
+def prices(monkeypatch):
+    """Milliseconds for each node of an op. The rest of a model takes 10."""
+    table, now = {}, [0.0]
+
+    def work(model):
+        def run():
+            now[0] += (10 + sum(table.get(op, 0) * n for op, n in count_ops(model.proto)[0].items())) / 1000
+
+        return run
+
+    def race(self, trial, against=None):
+        return Race(work((against or self).model), work(trial.model), lambda: now[0])
+
+    monkeypatch.setattr(Baseline, "race", race)
+    return table
+
+
+def searched(model, **options):
+    return measured(
+        model, **{"auto": True, "latency": True, "time_budget": 600, "output": "auto.onnx", **options}
+    )
+
+
+def assert_reproducible(model, result):
+    assert cli(model, *result.search.reproduce, "--no-verify", "-o", "again.onnx").exit_code == 0
+    assert Path("again.onnx").read_bytes() == Path("auto.onnx").read_bytes()
+
+
+def test_moves_combine_and_the_options_reproduce_the_model(prices):
+    prices.update(Clip=1, Add=1)
+    result = searched(MOBILENET)
+    assert result.search.reproduce == ["--set", "hardswish=hardsigmoid", "--fold-scales"]
+    assert (result.latency.verdict, result.search.held_out) == ("faster", 4)
+    assert [each.label for each in result.search.candidates if each.chosen] == [
+        "hardswish=hardsigmoid, fold-scales"
+    ]
+    assert (result.search.candidates[0].label, result.search.candidates[0].ratio) == ("original", 1)
+    assert_reproducible(MOBILENET, result)
+
+
+def test_when_nothing_is_faster_the_model_is_unchanged(prices):
+    prices.update({"com.microsoft.Gelu": 0.05})
+    result = searched(model := build(UNEQUAL), max_rel_l2=1)
+    assert (result.exit_code, result.search.conclusion) == (0, "Nothing is faster; the model is unchanged.")
+    assert Path("auto.onnx").read_bytes() == model.read_bytes()
+    assert_reproducible(model, result)
+
+
+def test_approximations_compete_only_under_a_limit_and_the_closest_wins_a_tie(prices):
+    prices.update(Erf=5)
+    assert searched(build(ERF_GELU)).sites[0].status == "unchanged"
+    assert searched(build(ERF_GELU), max_abs=0.1).sites[0].form == "quintic"
+
+
+def test_contrib_ops_are_added_only_with_fuse(prices):
+    prices.update(Erf=5)
+    model = build(ERF_GELU.replace("Div(x, 1.4142135)", "Mul(x, 0.70710678)"))  # not fused at run time
+    assert not searched(model).remaining
+    assert searched(model, fuse=True).remaining == {"com.microsoft.Gelu": 1}
+
+
+def test_set_avoid_and_skip_are_obeyed(prices):
+    prices.update({"com.microsoft.Gelu": 5, "Erf": 5, "Clip": 1, "Tanh": 2, "Sigmoid": 0.5})
+    model = build(UNEQUAL)
+    result = searched(model, max_abs=1, avoid="Sigmoid", skip="b")
+    assert [site.form for site in result.sites if site.status == "rewritten"] == ["hard", "hard"]
+    assert_reproducible(model, result)
+    assert {site.form for site in searched(model, max_abs=1, gelu="pow").sites} == {"pow"}
+
+
+def test_forms_are_mixed_when_one_site_is_sensitive(prices):
+    prices.update({"com.microsoft.Gelu": 5, "Erf": 5, "Clip": 3, "Tanh": 4, "Add": 1})
+    result = searched(model := build(UNEQUAL), max_abs=1e-4)
+    assert {site.name: site.form for site in result.sites} == {
+        "loud": "quintic",
+        "b": "sigmoid",
+        "c": "sigmoid",
+    }
+    assert (result.verdict, result.search.reproduce) == ("pass", ["--config", "auto.onnx.toml"])
+    assert_reproducible(model, result)
+
+
+def test_when_nothing_meets_both_avoid_and_the_limit_the_nearest_miss_is_shown(prices):
+    result = searched(build(ERF_GELU), avoid="Erf", max_abs=1e-7)
+    assert (result.exit_code, result.output, result.sites[0].form) == (1, None, "quintic")
+    assert "nearest miss" in result.search.conclusion
+
+
+def test_a_winner_that_fails_on_held_back_inputs_is_dropped(prices):
+    prices.update(Erf=5, Clip=5, Tanh=5, Add=5)
+    np.savez("in.npz", **{"x": np.float32([9, 10]), "x@1": np.float32([2, 3])})
+    result = searched(build(ERF_GELU), inputs="in.npz", max_abs=1e-3)
+    assert (result.verdict, result.search.held_out) == ("pass", 1)
+    assert "over the limit on fresh inputs" in [each.outcome for each in result.search.candidates]
+    assert ops("auto.onnx")["Add"]
+
+
+def test_too_few_samples_and_too_little_time_are_said(prices, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("act_rewrite.pipeline.search.search.monotonic", lambda: next(ticks))
+    result = searched(
+        build(ERF_GELU), inputs=np.save("x.npy", np.ones(3)) or "x.npy", time_budget=1, max_abs=1
+    )
+    assert "too few samples" in result.search.conclusion
+    assert "--time-budget" in result.search.conclusion
+    assert len(result.search.candidates) == 1
+
+
+def test_a_search_with_the_real_clock_gives_a_model_of_the_same_function():
+    result = searched(MOBILENET, time_budget=1)
+    assert result.verdict == "pass"
+    assert_reproducible(MOBILENET, result)
