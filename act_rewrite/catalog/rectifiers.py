@@ -24,7 +24,8 @@ def relu_hardtanh(x: Expr, min: float, max: float) -> Expr:
 
 
 def _leak(normal: Polynomial) -> dict[str, float]:
-    normal.find("Clip")
+    if normal.find("Clip")[1] == 2:
+        raise LookupError("this is Abs")
     return {"alpha": normal.slope}
 
 

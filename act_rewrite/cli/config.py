@@ -90,7 +90,11 @@ def _our_table(document: Settings, path: Path) -> Settings:
     if "tool" not in document and path.name != "pyproject.toml":
         return document
     tools = document.get("tool", {})
-    table = tools.get("act-rewrite", tools.get("act_rewrite", {})) if isinstance(tools, dict) else None
+    table = tools.get("act-rewrite", tools.get("act_rewrite")) if isinstance(tools, dict) else None
+    if table is None and path.name == "pyproject.toml":
+        return {}
+    if table is None:
+        raise UsageError("it has no [tool.act-rewrite] table.")
     if not isinstance(table, dict):
         raise UsageError("[tool.act-rewrite] must be a table.")
     return table

@@ -82,6 +82,7 @@ def test_a_spelling_is_one_site_with_its_parameters(nodes, activation, parameter
         ("s = Sigmoid(x) y = Log(s)", ["sigmoid", "log"]),
         (ERF_GELU.replace("y =", "z =") + " y = Clip(z, 0, 1)", ["gelu", "hardtanh"]),
         ("a = Gelu(x) b = Gelu(x) y = Add(a, b)", ["gelu", "gelu"]),
+        ("y = Abs(x)", []),
         ("y = Max(x, g)", []),
     ],
 )

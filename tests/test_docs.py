@@ -1,0 +1,93 @@
+"""The docs say what the product does."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from act_rewrite.cli import flags
+from tests.helpers import FUSED, ROOT, TRANSFORMER, cli, found
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text("utf-8")
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_table_of_forms_is_current():
+    assert page("forms.md").endswith(cli("forms", "--markdown", "-").stdout)
+
+
+def test_every_option_is_in_the_reference():
+    options = (option for group in flags.REWRITE.values() for option in group)
+    assert not [
+        name
+        for each in options
+        for name in (*each.opts, *each.secondary_opts)
+        if f"`{name}" not in page("cli.md")
+    ]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text("utf-8"))
+    assert not [each for each in targets if not (path.parent / each).exists()]
+
+
+@pytest.fixture
+def a_users_repository():
+    shutil.copy(TRANSFORMER, "model.onnx")
+    np.savez("samples.npz", input_ids=np.arange(64).reshape(2, 32), attention_mask=np.ones((2, 32)))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "files"), [(0, ["summary.md", "report.html"]), (1, ["report.xml", "report.html"])]
+)
+def test_the_ci_recipes_run(recipe, files, a_users_repository):
+    Path("pyproject.toml").write_text(blocks(page("ci.md"), "toml")[0])
+    (command,) = re.findall(r"(?:run:|-) (act-rewrite .*)", blocks(page("ci.md"), "yaml")[recipe])
+    environment = os.environ | {
+        "GITHUB_STEP_SUMMARY": "summary.md",
+        "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+    }
+    subprocess.run(command, shell=True, check=True, env=environment)
+    assert all(Path(each).stat().st_size for each in [*files, "deploy.onnx"])
+
+
+@pytest.mark.parametrize("line", re.findall(r"`(--avoid [^`]+)` \|", page("targets.md")))
+@pytest.mark.parametrize("model", [TRANSFORMER, FUSED], ids=lambda path: path.stem)
+def test_the_lines_for_other_runtimes_work(model, line):
+    assert cli(model, *shlex.split(line), "--dry-run", "--no-latency").exit_code == 0
+
+
+def test_the_python_example_runs(a_users_repository, capsys):
+    exec(blocks(page("python.md"), "python")[0], {})
+    assert capsys.readouterr().out.startswith("pass")
+
+
+def test_adding_a_form_as_the_docs_show_touches_one_file():
+    shutil.copytree(ROOT / "act_rewrite", "act_rewrite")
+    source, first = Path("act_rewrite/catalog/gelu.py"), 'Form("op", Gelu,'
+    source.write_text(
+        source.read_text().replace(first, blocks(page("development.md"), "python")[0].strip() + first)
+    )
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "act_rewrite", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    assert "softsign" in run("forms", "gelu")
+    assert "2 sites rewritten" in run(TRANSFORMER, "--gelu=softsign", "--no-latency", "-o", "out.onnx")
+    assert "unchanged" in run("out.onnx", "--gelu=softsign", "--no-verify")
+    assert "gelu" not in found("out.onnx")
