@@ -76,6 +76,11 @@ class _Found:
     region: Region
     match: Match
 
+    @property
+    def is_final(self) -> bool:
+        """A whole gated activation is part of nothing larger, so the search around it can stop."""
+        return self.match.activation.gated and self.match.scale == 1
+
 
 @dataclass(frozen=True, eq=False)
 class _Missed:
@@ -95,13 +100,9 @@ class _Finder:
     def sites(self) -> list[Site]:
         spoken_for: set[Node] = set()
         for root in reversed(self._scope.order):
-            if root not in spoken_for and root.op not in CONVERSIONS and root.op != "Identity":
+            if root not in spoken_for and root.op not in CONVERSIONS:
                 self._examine(root)
-                if (
-                    (found := self._found.get(root))
-                    and found.match.activation.gated
-                    and found.match.scale == 1
-                ):
+                if (found := self._found.get(root)) and found.is_final:
                     spoken_for.update(set(found.region.nodes) - set(found.region.cuts))
 
         sites = [self._site(each.region, each.match.activation, each.match) for each in self._winners()]
@@ -119,7 +120,7 @@ class _Finder:
         return sorted(floats, key=lambda site: site.root.position)
 
     def _examine(self, root: Node) -> None:
-        """Of two regions that end here, the larger counts only if it is another activation."""
+        """Of two regions that end here, the larger counts if it is another activation or needs no scale."""
         for region in self._lifter.regions(root):
             if _ARITHMETIC.issuperset(ops(region.expr)):
                 continue
@@ -128,12 +129,16 @@ class _Finder:
             if match is None:
                 if miss := near_miss(region.expr, tolerance):
                     self._missed.append(_Missed(region, miss))
-            elif best is None or best.match.activation is not match.activation:
+            elif (
+                not best
+                or best.match.activation is not match.activation
+                or best.match.scale != 1 == match.scale
+            ):
                 if region.doubt:
                     self._missed.append(_Missed(region, NearMiss(match.activation, 0)))
                     return
-                self._found[root] = _Found(region, match)
-                if match.activation.gated:
+                self._found[root] = found = _Found(region, match)
+                if found.is_final:
                     return
 
     def _winners(self) -> Iterator[_Found]:
@@ -150,11 +155,12 @@ class _Finder:
 
     def _ends_earlier(self, found: _Found) -> bool:
         """Whether the region holds the whole activation already, and adds only a scale to it."""
-        inner = (self._found[node].match for node in found.region.nodes[1:] if node in self._found)
+        inner = (self._found[node] for node in found.region.nodes[1:] if node in self._found)
         return any(
-            each.scale == 1
-            and each.activation is found.match.activation
-            and (found.match.scale != 1 or each.parameters == found.match.parameters)
+            each.region.input == found.region.input
+            and each.match.activation is found.match.activation
+            and each.match.scale == 1
+            and (found.match.scale != 1 or each.match.parameters == found.match.parameters)
             for each in inner
         )
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from onnx import TensorProto
+
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.expr.tree import Expr, X, along, call, clip, constant
 from act_rewrite.model.scope import Node, Scope
@@ -46,14 +48,11 @@ _BINARY = {
 }
 _ARITY = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"Where": 3}
 
-_QUANTISED = "it is quantised between its ops"
-CONVERSIONS = {
-    "Cast": "it changes float type between its ops",
-    "QuantizeLinear": _QUANTISED,
-    "DequantizeLinear": _QUANTISED,
-    "com.microsoft.QuantizeLinear": _QUANTISED,
-    "com.microsoft.DequantizeLinear": _QUANTISED,
+_QUANTISING = {
+    f"{domain}{op}Linear" for domain in ("", "com.microsoft.") for op in ("Quantize", "Dequantize")
 }
+CONVERSIONS = {"Identity", "Cast", *_QUANTISING}
+"""Ops that pass a value on. A region may hold them, and never ends in one."""
 
 
 @dataclass(frozen=True)
@@ -100,11 +99,37 @@ class Lifter:
             frontier.discard(node.outputs[0])
             frontier.update(each for each in step.operands if isinstance(each, str))
             if len(frontier) == 1:
-                yield _region(steps, min(frontier), tuple(cuts))
+                yield self._region(steps, min(frontier), tuple(cuts))
             made_here = (producers[name] for name in frontier if name in producers)
             node = max(made_here, key=lambda each: each.rank, default=None)
             if node and len(frontier) == 1:
                 cuts.append(node)
+
+    def _region(self, steps: dict[Node, Step], input: str, cuts: tuple[Node, ...]) -> Region:
+        values = {input: X}
+        for node, step in reversed(steps.items()):
+            operands = (
+                values[each] if isinstance(each, str) else constant(each.value) for each in step.operands
+            )
+            expr = values[node.outputs[0]] = step.build(*operands)
+        constants = tuple(
+            each for step in steps.values() for each in step.operands if isinstance(each, Scalar)
+        )
+        doubts = [*(step.doubt for step in steps.values()), *(each.doubt for each in constants)]
+        if not self._casts_only_widen(tuple(steps), input):
+            doubts.append("it changes float type between its ops")
+        return Region(tuple(steps), input, expr, constants, next(filter(None, doubts), None), cuts)
+
+    def _casts_only_widen(self, nodes: tuple[Node, ...], input: str) -> bool:
+        """Exporters run some ops of a 16-bit model in float32 and cast back, which is the same function."""
+        casts = [node.outputs[0] for node in nodes if node.op == "Cast"]
+        if not casts:
+            return True
+        start, end, *inner = (
+            self._types.element_types(self._scope, each) for each in (input, *nodes[0].outputs, *casts)
+        )
+        wide = {TensorProto.FLOAT} if TensorProto.DOUBLE not in start else set()
+        return len(start) == 1 and start == end and all(each and each <= start | wide for each in inner)
 
     def _step(self, node: Node) -> Step | None:
         if node not in self._steps:
@@ -122,8 +147,8 @@ class Lifter:
                 Step(partial(call, op), operands) if any(isinstance(each, str) for each in operands) else None
             )
         if op in CONVERSIONS:
-            types = [self._types.element_types(self._scope, name) for name in (x, *node.outputs)]
-            return Step(partial(call, "Identity"), (x,), None if types[0] == types[1] else CONVERSIONS[op])
+            doubt = "it is quantised between its ops" if op in _QUANTISING else None
+            return Step(partial(call, "Identity"), (x,), doubt)
         if op == "Clip":
             return self._clip(node)
         if op in ("Softmax", "LogSoftmax", "ReduceMax", "ReduceSum"):
@@ -172,13 +197,3 @@ def _composite(node: Node) -> Step | None:
     except (LookupError, ArithmeticError, TypeError, ValueError):
         return None  # an attribute has a value that the op does not define
     return Step(build, node.inputs[:1])
-
-
-def _region(steps: dict[Node, Step], input: str, cuts: tuple[Node, ...]) -> Region:
-    values = {input: X}
-    for node, step in reversed(steps.items()):
-        operands = (values[each] if isinstance(each, str) else constant(each.value) for each in step.operands)
-        expr = values[node.outputs[0]] = step.build(*operands)
-    constants = tuple(each for step in steps.values() for each in step.operands if isinstance(each, Scalar))
-    doubts = [*(step.doubt for step in steps.values()), *(each.doubt for each in constants)]
-    return Region(tuple(steps), input, expr, constants, next(filter(None, doubts), None), cuts)

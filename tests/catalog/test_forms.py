@@ -162,6 +162,23 @@ def test_a_second_run_changes_nothing(activation, form, dtype):
     assert first.sites[0].same_function == ((activation, form) not in CHANGED)
 
 
+@pytest.mark.parametrize(
+    ("activation", "op"),
+    [
+        ("softplus", "Softplus"),
+        ("silu", "Swish"),
+        ("hardsigmoid", "HardSigmoid"),
+        ("leaky-relu", "LeakyRelu"),
+    ],
+)
+def test_each_form_is_recognised_at_the_usual_parameters_too(activation, op):
+    for form in (each.name for each in ACTIVATIONS[activation].forms if not each.swap):
+        output = edited(build(f"y = {op}(x)", opset=24, ir=12), forms={activation: form})
+        assert [(site.activation, site.status) for site in edit(output, forms={activation: form}).sites] == [
+            (activation, "unchanged")
+        ]
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_exact_leaves_no_composite_op(activation):
     as_op = edited(build(SOURCES[activation][0], opset=24, ir=12), forms={activation: "op"})

@@ -162,6 +162,11 @@ def test_casts_around_a_site_stay_and_the_form_has_the_inner_width():
     close(run(output, X.astype(np.float16)), TANH_OF_X, 1e-3)
 
 
+def test_an_op_that_an_exporter_widened_is_still_part_of_its_site():
+    nodes = "w = Cast<to = 1>(x) a = Abs(w) n = Cast<to = 10>(a) d = Add(n, 1) y = Div(x, d)"
+    assert ops(edited(build(nodes, dtype="float16"), forms={"softsign": "op"})) == {"Softsign": 1}
+
+
 def test_constants_may_come_through_castlike():
     nodes = "two = Constant<value_float = 2.0>() t = CastLike(two, x) r = Sqrt(t) " + ERF_GELU.replace(
         "1.4142135", "r"
