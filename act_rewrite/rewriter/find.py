@@ -122,10 +122,13 @@ class _Finder:
     def _examine(self, root: Node) -> None:
         """Of two regions that end here, the larger counts if it is another activation or needs no scale."""
         for region in self._lifter.regions(root):
+            best = self._found.get(root)
+            if best and best.match.activation.gated and len(region.nodes) > len(best.region.nodes) + 1:
+                return  # one more node, a factor on the input, could still have cancelled its scale
             if _ARITHMETIC.issuperset(ops(region.expr)):
                 continue
             tolerance = _tolerance(self._types_of(region).union(*(each.types for each in region.constants)))
-            match, best = recognise(region.expr, tolerance), self._found.get(root)
+            match = recognise(region.expr, tolerance)
             if match is None:
                 if miss := near_miss(region.expr, tolerance):
                     self._missed.append(_Missed(region, miss))

@@ -75,7 +75,7 @@ def test_fused_gemm_splits_into_what_its_kernel_computes(activation):
     close(run(output, noise(2, 4)), run(model, noise(2, 4)))
 
 
-@pytest.mark.parametrize("flags", itertools.product((0, 1), repeat=4), ids=str)
+@pytest.mark.parametrize("flags", [*itertools.product((0, 1), repeat=4)], ids=str)
 def test_fused_matmul_activation_transposes_as_fused_matmul_does(flags):
     settings = "alpha = 0.5, transA = {}, transB = {}, transBatchA = {}, transBatchB = {}".format(*flags)
     signature, w, x = "(float[3, 3, 3] x) => (float[3, 3, 3] y)", noise(3, 3, 3), noise(3, 3, 3, seed=1)
