@@ -41,6 +41,9 @@ def check_destination(path: Path, inputs: Iterable[Path]) -> None:
             raise FileError(f"Cannot write {path}: it is a folder. Name a file.")
         if not path.parent.is_dir():
             raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        is_special = path.exists() and not path.is_file()
+        if not is_special and not os.access(path.parent, os.W_OK):
+            raise FileError(f"Cannot write {path}: its folder is read-only. Name a path in another folder.")
         for each in inputs if path.exists() else ():
             if each.exists() and path.samefile(each):
                 raise UsageError(f"Writing {path} would overwrite the input {each}. Choose another path.")

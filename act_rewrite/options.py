@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from act_rewrite.errors import UsageError
-from act_rewrite.names import choose
+from act_rewrite.names import choose, fold
 
 AnyPath: TypeAlias = str | PathLike[str]
 
@@ -17,6 +17,12 @@ Limit: TypeAlias = float | Mapping[str | None, float] | None
 
 DEVICES = ("auto", "cpu", "gpu", "cuda", "webgpu")
 OPT_LEVELS = ("off", "basic", "extended", "all")
+_LEVELS_AS_ONNXRUNTIME_NAMES_THEM = {
+    **dict.fromkeys(("0", "none", "disable", "disabled", "disable-all"), "off"),
+    "1": "basic",
+    "2": "extended",
+    "99": "all",
+}
 MAX_SAMPLES = 10_000
 
 
@@ -98,7 +104,9 @@ class CompareOptions(InputOptions, RunOptions, Limits):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", choose(self.device, DEVICES, "device"))
-        object.__setattr__(self, "opt_level", choose(self.opt_level, OPT_LEVELS, "optimisation level"))
+        level = fold(self.opt_level).removeprefix("ort-").removeprefix("enable-")
+        level = _LEVELS_AS_ONNXRUNTIME_NAMES_THEM.get(level, level)
+        object.__setattr__(self, "opt_level", choose(level, OPT_LEVELS, "optimisation level"))
         _require(self.provider is None or self.device == "auto", "Pass --device or --provider, not both.")
         _within("samples", self.samples, 1, MAX_SAMPLES)
         _within("seed", self.seed, 0)

@@ -1,4 +1,4 @@
-"""Fuzz the reader, and all that follows it up to the writer, with atheris.
+"""Fuzz the reader, and all that follows it short of onnxruntime, with atheris.
 
 pip install atheris && python -m tests.fuzz CORPUS_FOLDER -max_total_time=600
 """
@@ -10,6 +10,8 @@ from pathlib import Path
 import onnx
 
 import act_rewrite
+from act_rewrite.measure.inputs.generate import Generator
+from act_rewrite.measure.runtime import CannotMeasure
 from act_rewrite.model import reader
 from act_rewrite.model.writer import write_model
 
@@ -33,7 +35,9 @@ def check(data, folder):
         if not model.has_external_data:
             assert onnx.load(copy).SerializeToString() == onnx.load(path).SerializeToString()
         act_rewrite.rewrite(path, OPTIONS[len(data) % len(OPTIONS)])
-    except act_rewrite.FileError:
+        if (recipe := next(Generator(model, OPTIONS[0]).recipes())).size < 100_000:
+            recipe.samples(range(1))
+    except (act_rewrite.FileError, CannotMeasure):
         pass
 
 

@@ -186,7 +186,7 @@ class Baseline:
             raise CannotMeasure(
                 "load",
                 f"onnxruntime cannot load the {label} model on {setup.device.provider}: {failure}. "
-                "Try another --device, or rewrite without measuring: --no-verify.",
+                "Another --device may have the kernels.",
             ) from failure
 
     def _run(self, session: Session, samples: Sequence[Sample], label: str) -> Iterator[Outputs]:

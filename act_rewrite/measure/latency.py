@@ -19,7 +19,9 @@ _FEWEST_PAIRS = 8  # with fewer, no 99% interval for a median exists
 _ENOUGH_PAIRS = 40
 _MOST_PAIRS = 1000
 _SHARP = 0.01  # an interval this narrow needs no more pairs
-_SHORTEST_TIMING = 1e-3  # quicker work is repeated within one timing
+# Quicker work is repeated within one timing. Strict alternation would time a small model with its
+# weights evicted from the cache by the other, which is not how it runs when deployed.
+_SHORTEST_TIMING = 0.01
 _WARM_UP_SECONDS = 0.05
 
 

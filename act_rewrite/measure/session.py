@@ -89,7 +89,7 @@ class Session:
     def runner(self, sample: Sample) -> Callable[[], object]:
         """One inference and nothing else. On a GPU, the inputs are already there and outputs stay there."""
         memory = self.setup.device.memory
-        plain = all(getattr(value, "dtype", None) not in (None, object) for value in sample.values())
+        plain = all(not isinstance(each, list) and each.dtype != object for each in sample.values())
         if (
             memory is None
             or not plain

@@ -13,6 +13,11 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from act_rewrite.model.walk import tensors
 from act_rewrite.model.weights import EMBEDDED, LARGE, Source, Span, declared_size, external_entries, point_at
 
+_NUMBERS = {
+    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE),
+    *(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -46,14 +51,19 @@ class Model:
             tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=span.read())
         return numpy_helper.to_array(tensor)
 
-    def ints(self, tensor: TensorProto) -> list[int]:
-        """The values of a small integer tensor, such as a list of axes. Empty for any other tensor."""
-        if tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) or math.prod(tensor.dims) > 64:
+    def values(self, tensor: TensorProto, most: int) -> list[float]:
+        """The numbers in a tensor. Empty if it has more than `most`, or is not sound."""
+        if tensor.data_type not in _NUMBERS or math.prod(tensor.dims) > most:
             return []
         try:
-            return [int(each) for each in self.array(tensor).flat]
+            return list(self.array(tensor).astype(float).ravel().tolist())
         except ValueError:
             return []  # its data does not fit its shape
+
+    def ints(self, tensor: TensorProto) -> list[int]:
+        """The values of a small integer tensor, such as a list of axes. Empty for any other tensor."""
+        is_integer = tensor.data_type in (TensorProto.INT32, TensorProto.INT64)
+        return [int(each) for each in self.values(tensor, 64)] if is_integer else []
 
     @property
     def files(self) -> list[Path]:

@@ -25,6 +25,8 @@ from act_rewrite.model.weights import (
     point_at,
 )
 
+_MAX_RANK = 64  # numpy's own limit
+
 # TensorProto's data fields by number. Packed floats and doubles have the same bytes as raw data.
 _RAW, _FLOATS, _DOUBLES = 9, 4, 10
 _NOT_A_RANGE = {5, 6, 7, 11, 13}  # varints, strings and external data
@@ -69,6 +71,8 @@ def _parse(path: Path, buffer: mmap, source: Source) -> tuple[ModelProto, dict[i
         if data is None or (length := data.end - data.payload) < LARGE:
             return None
         stub = TensorProto.FromString(buffer[start : data.start] + buffer[data.end : end])
+        if len(stub.dims) > _MAX_RANK:
+            return None
         in_its_field = data.number in (_RAW, _PACKED_FIELD.get(stub.data_type))
         if not in_its_field or stub.data_location == TensorProto.EXTERNAL or declared_size(stub) != length:
             return None
@@ -100,6 +104,10 @@ def _sole_data_field(buffer: mmap, start: int, end: int) -> wire.Field | None:
 
 def _check_size(model: Model, tensor: TensorProto) -> None:
     about = f"{model.path}: tensor '{tensor.name}'"
+    if len(tensor.dims) > _MAX_RANK:
+        raise FileError(
+            f"{about} declares {len(tensor.dims):,} axes, which is past the limit of {_MAX_RANK}."
+        )
     if any(size < 0 for size in tensor.dims):
         raise FileError(f"{about} declares a negative size.")
     try:

@@ -44,11 +44,12 @@ class Evidence:
         return [Notice(check.code, check.message) for check in self.checks if check.outcome != "pass"]
 
     @contextmanager
-    def as_far_as_possible(self) -> Iterator[None]:
+    def as_far_as_possible(self, if_it_does_not_load: str = "") -> Iterator[None]:
         try:
             yield
         except CannotMeasure as obstacle:
-            self.checks.append(Check(obstacle.code, "measurement", "inconclusive", str(obstacle)))
+            message = f"{obstacle} {if_it_does_not_load * (obstacle.code == 'load')}".rstrip()
+            self.checks.append(Check(obstacle.code, "measurement", "inconclusive", message))
 
 
 def setup_for(options: CompareOptions) -> Setup:

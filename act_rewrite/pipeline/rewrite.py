@@ -1,8 +1,11 @@
 """The main job."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
+from act_rewrite.measure.baseline import Baseline
+from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.staging import check_output, publish, staged
@@ -14,83 +17,123 @@ from act_rewrite.pipeline.search.search import search
 from act_rewrite.pipeline.trace import activation_share, trace_sites
 from act_rewrite.pipeline.verify import open_baseline, verify
 from act_rewrite.progress import Progress
-from act_rewrite.result import Notice, Result, SiteTrace
+from act_rewrite.result import Notice, Result, Search, SiteTrace, Trace
 from act_rewrite.rewriter import describe
 from act_rewrite.rewriter.apply import apply
 from act_rewrite.rewriter.find import survey
-from act_rewrite.rewriter.plan import plan
-from act_rewrite.rewriter.request import resolve, resolve_forms
+from act_rewrite.rewriter.plan import Plan, plan
+from act_rewrite.rewriter.request import Request, resolve, resolve_forms
+
+_UNLOADABLE = "To save the rewrite without measuring it, pass --no-verify."
 
 
 def run(path: Path, options: Options, progress: Progress) -> Result:
     resolve_forms(options)
-    model = read_model(path)
-    output, protected = options.output_for(path), [*model.files, *options.input_files]
-    if not options.dry_run:
-        protected += check_output(model, output, protected)
-    check_options(options, model, protected)
-
-    progress("Finding activations")
-    found = survey(model)
-    request = resolve(options, found, searching=options.auto)
-    evidence, baseline, searched, trace = Evidence(), None, None, None
-    traces: dict[str, SiteTrace] = {}
+    job = _Job(read_model(path), options, progress)
+    request = resolve(options, job.survey, searching=options.auto)
     if options.auto:
-        with evidence.as_far_as_possible():
-            baseline = open_baseline(evidence, found, plan(found, request), options, progress)
-            request, baseline, searched = search(found, request, baseline, options, output, progress)
+        request = job.search(request)
+    decided = plan(job.survey, request)
+    edited = apply(job.survey, decided.patches)
+    job.check(request, decided, edited)
 
-    decided = plan(found, request)
-    edited = apply(found, decided.patches)
-    evidence.warnings += describe.notices(found, request, decided)
-    evidence.checks += [] if options.allow_missing else check_found(found, request, decided)
-    evidence.checks += check_avoided(request, decided, edited)
-    if not options.verify and (options.drift_limits() or options.max_slowdown):
-        evidence.warnings.append(Notice("unchecked", "The limits were not checked, because of --no-verify."))
+    with staged(edited, job.output, progress) if job.should_save else nullcontext() as file:
+        job.measure(decided, read_model(file) if file and options.verify else edited)
+        if file and job.should_save:
+            publish(file, job.output)
+    return job.result(decided, edited)
 
-    def is_wanted() -> bool:
-        return not options.dry_run and (options.keep_failed or not evidence.failures)
 
-    with ExitStack() as stack:
-        # Once the gate has failed, there is still something to learn from a model that changed.
-        measuring = (
-            options.verify
-            and (not evidence.failures or bool(decided.patches))
-            and options.auto == bool(searched)
+class _Job:
+    """One run, and what it has learned so far."""
+
+    def __init__(self, model: Model, options: Options, progress: Progress) -> None:
+        self._options, self._progress = options, progress
+        self.output = options.output_for(model.path)
+        self._protected = [*model.files, *options.input_files]
+        if not options.dry_run:
+            self._protected += check_output(model, self.output, self._protected)
+        check_options(options, model, self._protected)
+
+        progress("Finding activations")
+        self.survey = survey(model)
+        self._evidence = Evidence()
+        self._baseline: Baseline | None = None
+        self._search: Search | None = None
+        self._trace: Trace | None = None
+        self._site_traces: dict[str, SiteTrace] = {}
+
+    @property
+    def should_save(self) -> bool:
+        return not self._options.dry_run and (self._options.keep_failed or not self._evidence.failures)
+
+    def search(self, request: Request) -> Request:
+        with self._evidence.as_far_as_possible():
+            baseline = self._open_baseline(plan(self.survey, request))
+            request, self._baseline, self._search = search(
+                self.survey, request, baseline, self._options, self.output, self._progress
+            )
+            if self._search.config:
+                write_config(self._search.config, config_path(self.output), self._protected)
+        return request
+
+    def check(self, request: Request, decided: Plan, edited: Model) -> None:
+        """All that can be said without running anything."""
+        evidence, options = self._evidence, self._options
+        evidence.warnings += describe.notices(self.survey, request, decided)
+        evidence.checks += [] if options.allow_missing else check_found(self.survey, request, decided)
+        evidence.checks += check_avoided(request, decided, edited)
+        if not options.verify and (options.drift_limits() or options.max_slowdown):
+            evidence.warnings.append(
+                Notice("unchecked", "The limits were not checked, because of --no-verify.")
+            )
+
+    def measure(self, decided: Plan, saved: Model) -> None:
+        """A model that has already failed is still worth measuring, if it changed at all."""
+        evidence = self._evidence
+        is_pointless = evidence.verdict == "inconclusive" or (evidence.failures and not decided.patches)
+        if not self._options.verify or is_pointless:
+            return
+        with evidence.as_far_as_possible(_UNLOADABLE):
+            baseline = self._baseline or self._open_baseline(decided)
+            verify(evidence, baseline, self.survey, decided, saved, self._options, self._progress)
+            if self._options.trace:
+                self._follow_the_drift(baseline, decided, saved)
+
+    def result(self, decided: Plan, edited: Model) -> Result:
+        evidence = self._evidence
+        return Result(
+            command="rewrite",
+            verdict=evidence.verdict,
+            model=str(self.survey.model.path),
+            output=str(self.output) if self.should_save else None,
+            opset=self.survey.scopes[0].opset,
+            failures=evidence.failures,
+            warnings=evidence.warnings,
+            checks=evidence.checks,
+            sites=[
+                describe.site_report(each, self._site_traces.get(each.site.name))
+                for each in decided.decisions
+            ],
+            folded_scales=len(decided.folds),
+            remaining=dict(count_ops(edited.proto)[1].most_common()),
+            seen=self.survey.seen,
+            device=evidence.device,
+            inputs=evidence.inputs,
+            drift=evidence.drift,
+            latency=evidence.latency,
+            trace=self._trace,
+            search=self._search,
+            curves=describe.curves(decided, self._site_traces),
         )
-        file = stack.enter_context(staged(edited, output, progress)) if is_wanted() else None
-        if measuring:
-            with evidence.as_far_as_possible():
-                saved = read_model(file) if file else edited
-                baseline = baseline or open_baseline(evidence, found, decided, options, progress)
-                verify(evidence, baseline, found, decided, saved, options, progress)
-                if options.trace:
-                    traces = trace_sites(baseline, decided, saved)
-                    trace = activation_share(baseline, found, decided, progress) if options.latency else None
-        written = file is not None and is_wanted()
-        if file and written:
-            if searched and searched.config:
-                write_config(searched.config, config_path(output), protected)
-            publish(file, output)
 
-    return Result(
-        command="rewrite",
-        verdict=evidence.verdict,
-        model=str(path),
-        output=str(output) if written else None,
-        opset=found.scopes[0].opset,
-        failures=evidence.failures,
-        warnings=evidence.warnings,
-        checks=evidence.checks,
-        sites=[describe.site_report(each, traces.get(each.site.name)) for each in decided.decisions],
-        folded_scales=len(decided.folds),
-        remaining=dict(count_ops(edited.proto)[1].most_common()),
-        seen=found.seen,
-        device=evidence.device,
-        inputs=evidence.inputs,
-        drift=evidence.drift,
-        latency=evidence.latency,
-        trace=trace,
-        search=searched,
-        curves=describe.curves(decided, traces),
-    )
+    def _open_baseline(self, decided: Plan) -> Baseline:
+        return open_baseline(self._evidence, self.survey, decided, self._options, self._progress)
+
+    def _follow_the_drift(self, baseline: Baseline, decided: Plan, saved: Model) -> None:
+        """A trace explains the verdict and never changes it."""
+        try:
+            self._site_traces = trace_sites(baseline, decided, saved)
+        except CannotMeasure as obstacle:
+            self._evidence.warnings.append(Notice("trace", f"The sites could not be traced. {obstacle}"))
+        self._trace = activation_share(baseline, self.survey, decided, self._progress)

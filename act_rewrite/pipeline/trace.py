@@ -80,9 +80,7 @@ def _with_inputs_exposed(model: Model, sites: Sequence[Site]) -> tuple[Model, li
         try:
             graph.node.extend(emitter.emit(Patch(site.scope, root, before, site.inputs, site.types)))
         except Refusal as refusal:
-            raise CannotMeasure(
-                "trace", f"'{site.name}' cannot be traced: {refusal}. Leave out --trace."
-            ) from refusal
+            raise CannotMeasure("trace", f"'{site.name}' cannot be traced: {refusal}.") from refusal
         inputs.append(name)
     return model, inputs
 

@@ -75,8 +75,7 @@ def verify(
         evidence.drift = replace(evidence.drift, fused_back=rebuilt)
         kernels = " and ".join(rebuilt)
         message = (
-            f"onnxruntime fused the rewritten nodes back into {kernels}, "
-            "so drift and latency are that kernel's."
+            f"onnxruntime fused the rewritten nodes into {kernels}, so drift and latency are that kernel's."
         )
         try:
             plain = Baseline(

@@ -83,7 +83,7 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
     if result.device:
         yield Section("Device", list(_device(result.device, complete)))
     if result.remaining or result.command != "compare":
-        yield Section("Non-standard", [_tally(result.remaining, complete) or "no such ops"])
+        yield Section("Non-standard", [_tally(result.remaining, complete) or "none"])
     if result.seen:
         yield Section("Seen", [f"not rewritten: {_tally(result.seen, complete)}"])
 
@@ -97,11 +97,7 @@ def _sites(result: Result, complete: bool) -> Section:
     def outcome(site: SiteReport) -> str:
         if site.status != "rewritten":
             return site.status if result.command == "rewrite" or site.reason else site.dtype or ""
-        change = (
-            "same function"
-            if site.same_function
-            else f"function changes by up to {number(site.formula_error)}"
-        )
+        change = "same function" if site.same_function else f"differs by up to {number(site.formula_error)}"
         return f"{site.form}: {change}"
 
     rows = [(site.activation, found(site), outcome(site)) for site in result.sites]

@@ -12,6 +12,7 @@ from act_rewrite.report.summary import Section, Summary
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "INCONCLUSIVE": "yellow", "UNCHECKED": "yellow"}
 _UNWRAPPED = 100_000
+_LONGEST_OP = 24  # words up to this length are not broken
 
 
 def console_for(stream: TextIO) -> Console:
@@ -47,8 +48,11 @@ def print_summary(summary: Summary, console: Console) -> None:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
-    for title in header:
-        grid.add_column(Text(title), overflow="fold")
+    for title, *cells in zip(header, *rows, strict=True):
+        longest_word = max(len(word) for cell in (title, *cells) for word in cell.split() or [""])
+        grid.add_column(
+            Text(title), overflow="fold", min_width=longest_word if longest_word <= _LONGEST_OP else None
+        )
     for row in rows:
         grid.add_row(*map(Text, row))
     return grid

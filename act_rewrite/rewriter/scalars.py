@@ -13,7 +13,6 @@ from act_rewrite.model.types import FLOATS
 
 _MAX_DEPTH = 8
 _MAX_SPLAT = 4096
-_NUMBERS = FLOATS | {TensorProto.INT32, TensorProto.INT64, TensorProto.INT8, TensorProto.UINT8}
 _ARITHMETIC = {"Add": 2, "Sub": 2, "Mul": 2, "Div": 2, "Pow": 2, "Neg": 1, "Sqrt": 1, "Reciprocal": 1}
 
 _STEPS: dict[int, float] = {
@@ -87,19 +86,12 @@ class Scalars:
 
 def _stored(scope: Scope, name: str) -> Scalar | None:
     stored = scope.stored(name)
-    if stored is None or stored.tensor.data_type not in _NUMBERS:
-        return None
-    if not 0 < (count := math.prod(stored.tensor.dims)) <= _MAX_SPLAT:
-        return None
-    try:
-        values = scope.model.array(stored.tensor).astype(np.float64).ravel()
-    except ValueError:
-        return None  # its data does not fit its shape
-    if (values != values[0]).any():
+    values = scope.model.values(stored.tensor, _MAX_SPLAT) if stored else []
+    if not stored or not values or any(each != values[0] for each in values):
         return None
     doubt = None
     if stored.overridable:
         doubt = f"'{name}' is also a graph input, so it can be overridden and is not a constant"
-    elif count > 1:
-        doubt = f"the constant '{name}' has {count} elements, so it may change the result's shape"
-    return Scalar(float(values[0]), len(stored.tensor.dims), frozenset({stored.tensor.data_type}), doubt)
+    elif len(values) > 1:
+        doubt = f"the constant '{name}' has {len(values)} elements, so it may change the result's shape"
+    return Scalar(values[0], len(stored.tensor.dims), frozenset({stored.tensor.data_type}), doubt)

@@ -77,6 +77,11 @@ def test_other_sizes_are_tried_when_the_first_fails():
     assert got["x"].shape == (1, 576)
 
 
+def test_an_input_that_is_declared_twice_gets_a_verdict():
+    model = build("y = Neg(x)", "(float[A, B] x, float[C] x) => (float[C] y)")
+    assert compared(model, model).verdict in ("pass", "inconclusive")
+
+
 def test_a_lone_integer_takes_the_value_that_it_is_tested_for():
     assert inputs_for("y = Equal(rate, k)", "(int64 rate) => (bool y)", k=np.array(16000))["rate"] == 16000
 

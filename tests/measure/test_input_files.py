@@ -99,7 +99,7 @@ def test_an_extra_array_is_mentioned():
         (lambda: npz(**SAMPLE | {"input_ids": IDS + 0.5}), "holds 0.5, which does not fit"),
         (lambda: npz(**SAMPLE | {"input_ids": IDS.astype(object)}), "pickled"),
         (lambda: text(json.dumps(AS_LISTS | {"input_ids": [[1], [1, 2]]})), "unequal length"),
-        (lambda: text(json.dumps(AS_LISTS | {"input_ids": [["a"]]})), "holds str"),
+        (lambda: text(json.dumps(AS_LISTS | {"input_ids": [["a"]]})), "holds text"),
         (lambda: text("[1, 2]"), "object of input names"),
         (lambda: text("{"), "line 1"),
         (lambda: text("[" * 100_000), "Cannot read inputs"),

@@ -46,8 +46,8 @@ def test_a_sure_difference_within_two_percent_is_the_same():
 
 def test_runs_are_warmed_up_paired_and_balanced():
     machine = Machine(noise=0)
-    result = machine.race(0.01, 0.02)
-    assert max(result.original_times_ms) == pytest.approx(10)
+    result = machine.race(0.02, 0.03)
+    assert max(result.original_times_ms) == pytest.approx(20)
     timed = machine.calls[-2 * len(result.original_times_ms) :]
     pairs = [a + b for a, b in zip(timed[::2], timed[1::2], strict=True)]
     assert pairs.count("ab") == pairs.count("ba") == len(pairs) / 2

@@ -95,7 +95,9 @@ def test_graphs_that_are_invalid():
     assert_refused(build(f"y = If(x) <then_branch = t {branch}, else_branch = e {branch}>"), "cycle")
 
 
-@pytest.mark.parametrize(("dims", "cause"), [([2**40, 2**40], "holds less data"), ([-4], "negative")])
+@pytest.mark.parametrize(
+    ("dims", "cause"), [([2**40, 2**40], "holds less data"), ([-4], "negative"), ([2**60] * 10**6, "axes")]
+)
 def test_absurd_tensor_sizes(dims, cause):
     model = onnx.load(build(FAST_GELU, w=noise(4)))
     model.graph.initializer[0].dims[:] = dims

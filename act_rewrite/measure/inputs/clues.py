@@ -142,7 +142,7 @@ class Detective:
         """Exporters write `1 - mask`, or cast it to bool."""
         node = reader.node
         if node.op == "Sub" and reader.position == 1 and (stored := reader.scope.stored(node.inputs[0])):
-            return math.prod(stored.tensor.dims) == 1 and reader.scope.model.array(stored.tensor).item() == 1
+            return reader.scope.model.values(stored.tensor, 1) == [1]
         return node.op == "Cast" and node.attributes.get("to") == TensorProto.BOOL
 
     def _table(self, reader: _Reader) -> int | None:

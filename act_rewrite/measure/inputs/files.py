@@ -190,7 +190,9 @@ def convert(value: Any, wanted: Input, origin: object) -> NDArray[Any]:
     if wanted.dtype == object and array.dtype.kind in "OUS":
         return array.astype(str).astype(object)
     if wanted.dtype == object or array.dtype.kind in "OUScmM" or array.dtype.names:
-        raise FileError(f"{about} holds {array.dtype.name} values, and the model takes {wanted.dtype.name}.")
+        held = {"U": "text", "S": "text", "O": "a null or an object"}.get(array.dtype.kind, array.dtype.name)
+        takes = "text" if wanted.dtype == object else wanted.dtype.name
+        raise FileError(f"{about} holds {held}, and the model takes {takes}.")
     with np.errstate(all="ignore"):
         converted = np.array(array, wanted.dtype, order="C")
         kept = np.isfinite(converted) == np.isfinite(array) if wanted.is_float else converted == array

@@ -29,6 +29,10 @@ class Guess:
     """The value of every integer of unknown meaning, or None to vary them."""
 
 
+# Masks, lengths and caches follow the data, so that is sized first.
+_ORDER = ("data", "positions", "cache", "lengths", "mask", "padding")
+
+# Lengths and sides.
 _SCALES = [
     (64, 224),
     (128, 256),
@@ -77,39 +81,28 @@ class Sizer:
         self._inputs, self._clues = inputs, clues
         self._has_cache = any(each.role == "cache" for each in clues.values())
         self._templates: dict[str, Shape] = {}
-        self._fixed: dict[str, int] = {}
+        self._named: dict[str, int] = {}
         for each in inputs:
             found = clues[each.name]
-            declared = each.shape if each.shape is not None else (None,) * (found.rank or 2)
-            dictated = [
-                found.sizes.get(axis, found.sizes.get(axis - len(declared))) for axis in range(len(declared))
-            ]
-            template = [
-                size if isinstance(size, int) or known is None else known
-                for size, known in zip(declared, dictated, strict=True)
-            ]
+            template = list((None,) * (found.rank or 2) if each.shape is None else each.shape)
+            for axis, size in found.sizes.items():
+                if -len(template) <= axis < len(template):
+                    if isinstance(name := template[axis], str):
+                        self._named[name] = size
+                    elif name is None:
+                        template[axis] = size
             self._templates[each.name] = tuple(shapes.get(each.name, template))
-            for name, size in zip(declared, self._templates[each.name], strict=False):
-                if (
-                    isinstance(name, str)
-                    and isinstance(size, int)
-                    and (each.name in shapes or name not in self._fixed)
-                ):
-                    self._fixed[name] = size
-        self._fixed |= dims
         for each in inputs:
-            if each.name not in shapes and each.shape is not None:
-                pairs = zip(each.shape, self._templates[each.name], strict=True)
-                self._templates[each.name] = tuple(self._fixed.get(str(name), size) for name, size in pairs)
+            given = zip(each.shape or (), shapes.get(each.name, ()), strict=False)
+            self._named |= {name: size for name, size in given if isinstance(name, str)}
+        self._named |= dims
 
     def shapes(self, guess: Guess) -> Shapes:
         sizes: dict[_Axis, int] = {"batch": guess.batch, "length": guess.length, "side": guess.side}
         sizes["past"] = guess.length if guess.has_past else 0
-        named: dict[str, int] = dict(self._fixed)
+        named = dict(self._named)
         shapes: Shapes = {}
-        # Data comes first, since masks, lengths and caches follow it.
-        order = ("data", "positions", "cache", "lengths", "mask", "padding")
-        for each in sorted(self._inputs, key=lambda each: order.index(self._clues[each.name].role)):
+        for each in sorted(self._inputs, key=lambda each: _ORDER.index(self._clues[each.name].role)):
             sizes["total"] = self.past(shapes) + self.steps(shapes)
             template, shape = self._templates[each.name], []
             for axis, size in enumerate(template):
@@ -117,11 +110,9 @@ class Sizer:
                     guessed = sizes[self._kind(each, template, axis)]
                     size = named.setdefault(size, _evaluate(size, named) or guessed) if size else guessed
                 shape.append(size)
+            if not shapes and len(shape) > 1 and self._kind(each, template, 0) == "batch":
+                sizes["batch"] = shape[0]  # the main input's batch may be fixed, or given
             shapes[each.name] = tuple(shape)
-            if self._clues[each.name].role == "data" and len(shape) > 1 and len(shapes) == 1:
-                sizes["batch"] = (
-                    shape[0] if self._kind(each, (None, *template[1:]), 0) == "batch" else sizes["batch"]
-                )
         return shapes
 
     def steps(self, shapes: Shapes) -> int:
@@ -150,17 +141,11 @@ class Sizer:
             return "batch"
         if "total" in name or ("past" in name and "+" in name):
             return "total"
-        if re.search("seq|len|time|frame|token", name):
-            is_first = False
-        else:
-            # A recurrent state or a stacked cache has its layers first, and then the batch.
-            stacked = (
-                rank > 2 and isinstance(template[0], int) and each is not self._inputs[0] and template[0] <= 4
-            )
-            is_first = axis == int(
-                stacked and (role == "cache" or "state" in each.name or len(each.name) <= 2)
-            )
-        if is_first and (rank > 1 or role == "lengths"):
+        # A recurrent state or a stacked cache has its few layers first, and then the batch.
+        is_state = role == "cache" or re.search("state|^[hc]0?$", each.name)
+        is_stacked = bool(is_state) and rank > 2 and template[0] in range(1, 5)
+        says_length = re.search("seq|len|time|frame|token", name)
+        if axis == is_stacked and not says_length and (rank > 1 or role == "lengths"):
             return "batch"
         if "encoder" in each.name or "encoder" in name:
             return "length"

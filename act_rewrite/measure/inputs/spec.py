@@ -45,7 +45,7 @@ def inputs_of(graph: GraphProto) -> list[Input]:
         each.values.name for each in graph.sparse_initializer
     }
     inputs = []
-    for value in graph.input:
+    for value in {each.name: each for each in graph.input}.values():
         kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
         is_sequence = kind.HasField("sequence_type")
         tensor = (kind.sequence_type.elem_type if is_sequence else kind).tensor_type

@@ -54,7 +54,7 @@ def search(
     winner = ladder.confirm(final)
 
     settings = recipe.settings(winner.request, options)
-    is_mixed = winner.request.site_forms != request.site_forms
+    as_file = winner.request.site_forms != request.site_forms and not options.dry_run
     conclusion = ladder.conclusion(winner)
     if held_out is None:
         conclusion += " There were too few samples to hold any back for the final check."
@@ -63,8 +63,8 @@ def search(
         conclusion=conclusion,
         seconds=monotonic() - started,
         held_out=len(held_out.items) if held_out else 0,
-        reproduce=["--config", str(recipe.config_path(output))] if is_mixed else recipe.arguments(settings),
-        config=settings if is_mixed else None,
+        reproduce=["--config", str(recipe.config_path(output))] if as_file else recipe.arguments(settings),
+        config=settings if as_file else None,
     )
     return winner.request, final, account
 
@@ -196,9 +196,11 @@ class _Ladder:
         elif is_faster or not leader.eligible:
             entry.outcome, self._leader = "took the lead", trial
             self._leaders.append(entry)
+        elif latency is None:
+            entry.outcome = "the leader's kernels"
         else:
             entry.outcome = (
-                "same kernels" if latency is None else "no faster" if latency.verdict == "same" else "slower"
+                "no faster than the leader" if latency.verdict == "same" else "slower than the leader"
             )
         return entry
 
