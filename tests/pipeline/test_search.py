@@ -115,7 +115,7 @@ def test_a_winner_that_fails_on_held_back_inputs_is_dropped(prices):
 
 def test_too_few_samples_and_too_little_time_are_said(prices, monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr("act_rewrite.pipeline.search.search.monotonic", lambda: next(ticks))
+    monkeypatch.setattr("act_rewrite.pipeline.search.ladder.monotonic", lambda: next(ticks))
     result = searched(
         build(ERF_GELU), inputs=np.save("x.npy", np.ones(3)) or "x.npy", time_budget=1, max_abs=1
     )

@@ -1,0 +1,71 @@
+"""A candidate of the search, and what is known of it so far."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+from act_rewrite.result import Candidate, Latency
+from act_rewrite.rewriter.plan import Plan
+from act_rewrite.rewriter.request import Request
+
+
+class Outcome(StrEnum):
+    NOT_ASKED_FOR = "not what was asked for"
+    DOES_NOT_RUN = "does not run"
+    AVOIDED_OP = "uses an avoided op"
+    OVER = "over the limit"
+    FASTER_BUT_OVER = "faster, but over the limit"
+    WITHIN = "within the limits"
+    SAME_KERNELS = "the leader's kernels"
+    NO_FASTER = "no faster than the leader"
+    SLOWER = "slower than the leader"
+    LED = "took the lead"
+    OVER_WHEN_FRESH = "over the limit on fresh inputs"
+    LUCKY = "not faster when timed again"
+
+
+class Ratio(NamedTuple):
+    """A ratio of times, within its interval."""
+
+    low: float = 1
+    median: float = 1
+    high: float = 1
+
+    @classmethod
+    def of(cls, latency: Latency) -> Self:
+        return cls(latency.low, latency.ratio, latency.high)
+
+    def times(self, other: Self) -> Self:
+        """The errors of two races are independent, and so add in quadrature."""
+        median = self.median * other.median
+        below = math.hypot(*(math.log(each.median / each.low) for each in (self, other)))
+        above = math.hypot(*(math.log(each.high / each.median) for each in (self, other)))
+        return type(self)(median * math.exp(-below), median, median * math.exp(above))
+
+
+@dataclass(eq=False)
+class Entry:
+    request: Request
+    plan: Plan
+    label: str = ""
+    outcome: Outcome = Outcome.DOES_NOT_RUN
+    eligible: bool = False
+    """Whether the gate would pass it."""
+    rel_l2: float | None = None
+    max_abs: float | None = None
+    time: Ratio | None = None
+    """Against the original's."""
+
+    def report(self, *, chosen: bool) -> Candidate:
+        low, ratio, high = self.time or (None, None, None)
+        return Candidate(
+            label=self.label,
+            rel_l2=self.rel_l2,
+            max_abs=self.max_abs,
+            ratio=ratio,
+            low=low,
+            high=high,
+            outcome=self.outcome.value,
+            chosen=chosen,
+        )

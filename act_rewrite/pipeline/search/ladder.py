@@ -1,0 +1,167 @@
+"""A ladder: each candidate is the leader plus one move, and takes the lead by being measurably faster."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+
+from act_rewrite import gate
+from act_rewrite.measure.baseline import Baseline, Trial
+from act_rewrite.measure.latency import BUDGET_SECONDS, SAME_WITHIN
+from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.options import Options
+from act_rewrite.pipeline.demands import check_avoided
+from act_rewrite.pipeline.search import recipe
+from act_rewrite.pipeline.search.entry import Entry, Outcome, Ratio
+from act_rewrite.pipeline.search.mixing import widest_mix
+from act_rewrite.pipeline.search.moves import moves
+from act_rewrite.pipeline.verify import rounding_for
+from act_rewrite.progress import Progress
+from act_rewrite.result import Latency
+from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.find import Survey
+from act_rewrite.rewriter.plan import Plan, plan
+from act_rewrite.rewriter.request import Request
+
+_INSTALMENT_SECONDS = 0.25
+_INSTALMENTS = 10
+_CONFIRMING_SHARE = 0.2  # of the time budget
+
+
+class Ladder:
+    def __init__(
+        self, survey: Survey, start: Request, baseline: Baseline, options: Options, progress: Progress
+    ) -> None:
+        self._survey, self._baseline, self._options = survey, baseline, options
+        self._progress, self._started = progress, monotonic()
+        self.ran_out = False
+
+        self.first = Entry(start, plan(survey, start), "original", time=Ratio())
+        self.entries, self._leaders = [self.first], [self.first]
+        self._tried = {_identity(self.first.plan)}
+        self._leading_trial = self._assess(self.first, baseline)
+        if self.first.plan.patches:
+            latency = baseline.race(self._leading_trial).run(4 * _INSTALMENT_SECONDS)
+            self.first.label, self.first.time = "as requested", Ratio.of(latency)
+            original = Entry(
+                start, Plan(()), "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio()
+            )
+            self.entries.insert(0, original)
+        baseline.release()
+
+    def climb(self) -> None:
+        """Try every move on the leader. Then mix in the forms that were faster but broke a limit."""
+        approximate, contrib = bool(self._options.drift_limits()), self._options.fuse
+        too_rough = []
+        for move in moves(self._survey, self.first.request, approximate=approximate, contrib=contrib):
+            entry = self._challenge(move.on(self._leaders[-1].request))
+            if entry and entry.outcome is Outcome.FASTER_BUT_OVER and move.activation and move.form:
+                too_rough.append((entry, move.activation, move.form))
+        for entry, activation, form in too_rough:
+            if mixed := self._mix(entry, activation, form):
+                self._challenge(mixed.request)
+
+    def confirm(self, fresh: Baseline) -> Entry:
+        """The latest leader that holds up in new sessions on new samples; failing all, the nearest miss."""
+        for entry in reversed(self._leaders[1:]):
+            self._progress(f"Confirming {entry.label}")
+            with suppress(CannotMeasure):
+                trial = self._assess(again := replace(entry), fresh)
+                if again.eligible and (not self.first.eligible or self._beats_the_start(trial, fresh)):
+                    return entry
+                entry.outcome = Outcome.LUCKY if again.eligible else Outcome.OVER_WHEN_FRESH
+        if self.first.eligible:
+            return self.first
+        misses = (each for each in self.entries if each.outcome in (Outcome.OVER, Outcome.FASTER_BUT_OVER))
+        return min(misses, key=lambda each: each.rel_l2 or 0, default=self.first)
+
+    def _beats_the_start(self, trial: Trial, fresh: Baseline) -> bool:
+        patches = self.first.plan.patches
+        start = fresh.trial(apply(self._survey, patches)) if patches else None
+        seconds = min(BUDGET_SECONDS, self._options.time_budget * _CONFIRMING_SHARE)
+        return fresh.race(trial, start).run(seconds).verdict == "faster"
+
+    def _challenge(self, request: Request) -> Entry | None:
+        """Measure a request against the leader, unless its model has been tried or has an avoided op."""
+        entry = Entry(request, plan(self._survey, request), recipe.label(request, self.first.request))
+        if _identity(entry.plan) in self._tried or self._has_avoided_ops(entry) or not self._has_time():
+            return None
+        self._tried.add(_identity(entry.plan))
+        self.entries.append(entry)
+        try:
+            trial = self._assess(entry, self._baseline)
+            latency = None if _kernels(trial) == _kernels(self._leading_trial) else self._race(trial)
+        except CannotMeasure:
+            entry.eligible, entry.outcome = False, Outcome.DOES_NOT_RUN
+            return entry
+
+        leader, verdict = self._leaders[-1], latency.verdict if latency else None
+        entry.time = (leader.time or Ratio()).times(Ratio.of(latency) if latency else Ratio())
+        if not entry.eligible:
+            entry.outcome = Outcome.FASTER_BUT_OVER if verdict == "faster" else Outcome.OVER
+        elif verdict == "faster" or not leader.eligible:
+            entry.outcome, self._leading_trial = Outcome.LED, trial
+            self._leaders.append(entry)
+        else:
+            entry.outcome = {"same": Outcome.NO_FASTER, "slower": Outcome.SLOWER, None: Outcome.SAME_KERNELS}[
+                verdict
+            ]
+        return entry
+
+    def _mix(self, rough: Entry, activation: str, form: str) -> Entry | None:
+        leader, fixed = self._leaders[-1].request, self.first.request.site_forms
+
+        def assess(names: list[str]) -> Entry:
+            request = replace(leader, site_forms={**leader.site_forms, **dict.fromkeys(names, form)})
+            entry = Entry(request, plan(self._survey, request))
+            if self._has_time():
+                with suppress(CannotMeasure):
+                    self._assess(entry, self._baseline)
+            return entry
+
+        sites = (each.site for each in rough.plan.rewritten)
+        names = [site.name for site in sites if site.activation.name == activation and site.name not in fixed]
+        return widest_mix(names, assess) if len(names) > 1 else None
+
+    def _assess(self, entry: Entry, baseline: Baseline) -> Trial:
+        """Run an entry, and note its drift and whether the gate would pass it."""
+        trial = baseline.trial(apply(self._survey, entry.plan.patches), "candidate")
+        checks = gate.check_drift(trial.outputs, self._options, rounding_for(self._survey, entry.plan))
+        entry.rel_l2 = max((each.rel_l2 or 0.0 for each in trial.outputs), default=None)
+        entry.max_abs = max((each.max_abs or 0.0 for each in trial.outputs), default=None)
+        if self._has_avoided_ops(entry):
+            entry.outcome = Outcome.AVOIDED_OP
+        else:
+            entry.outcome = Outcome.WITHIN if all(each.outcome == "pass" for each in checks) else Outcome.OVER
+        entry.eligible = entry.outcome is Outcome.WITHIN
+        return trial
+
+    def _has_avoided_ops(self, entry: Entry) -> bool:
+        if not entry.request.avoided.names:
+            return False
+        checks = check_avoided(entry.request, entry.plan, apply(self._survey, entry.plan.patches))
+        return any(each.outcome != "pass" for each in checks)
+
+    def _race(self, trial: Trial) -> Latency:
+        """Time in instalments, and stop once the interval says whether the gain is worth having."""
+        race = self._baseline.race(trial, self._leading_trial)
+        for _ in range(_INSTALMENTS):
+            latency = race.run(_INSTALMENT_SECONDS)
+            if not latency.low <= 1 - SAME_WITHIN <= latency.high or not self._has_time():
+                break
+        return latency
+
+    def _has_time(self) -> bool:
+        budget, elapsed = self._options.time_budget * (1 - _CONFIRMING_SHARE), monotonic() - self._started
+        self._progress("Searching", min(elapsed, budget), budget)
+        self.ran_out = elapsed >= budget
+        return not self.ran_out
+
+
+def _identity(decided: Plan) -> frozenset[object]:
+    """Equal for two plans that give the same model."""
+    return frozenset((each.root, each.expr) for each in decided.patches)
+
+
+def _kernels(trial: Trial) -> Counter[tuple[str, str]]:
+    return Counter((each.op, each.provider) for each in trial.session.kernels)
