@@ -1,7 +1,9 @@
 """One model, loaded in onnxruntime."""
 
 import json
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -69,10 +71,12 @@ class Session:
             settings.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(folder)
             )
-        self._profile = tempfile.TemporaryDirectory(prefix="act-rewrite-") if profiled else None
-        if self._profile:
+        self._is_profiling = profiled
+        if profiled:
+            scratch = tempfile.mkdtemp(prefix="act-rewrite-")
+            weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
             settings.enable_profiling = True
-            settings.profile_file_prefix = str(Path(self._profile.name, "profile"))
+            settings.profile_file_prefix = str(Path(scratch, "profile"))
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         self._session = setup.device.open(proto.SerializeToString(), settings, timed=setup.timed)
         self.output_names: list[str] = [each.name for each in self._session.get_outputs()]
@@ -80,10 +84,9 @@ class Session:
     def run(self, sample: Sample) -> dict[str, Any]:
         with contained():
             outputs = self._session.run(None, sample, self._quiet)
-            if self._profile:
+            if self._is_profiling:
                 self.kernels = _kernels(Path(self._session.end_profiling()))
-                self._profile.cleanup()
-                self._profile = None
+                self._is_profiling = False
         return dict(zip(self.output_names, outputs, strict=True))
 
     def runner(self, sample: Sample) -> Callable[[], object]:

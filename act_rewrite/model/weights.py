@@ -85,6 +85,8 @@ def external_entries(tensor: TensorProto) -> dict[str, str]:
 
 def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     """Make `tensor` external. A checksum would describe the file that it left, so that goes."""
+    if location != location.encode(errors="replace").decode():
+        raise FileError(f"ONNX cannot refer to the file {location}, whose name is not UTF-8. Rename it.")
     place = {"location": location, "offset": str(offset), "length": str(length)}
     others = [entry for entry in tensor.external_data if entry.key not in (*place, "checksum")]
     del tensor.external_data[:]

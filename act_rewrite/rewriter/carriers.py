@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.gelu import ContribGelu, FastGelu
-from act_rewrite.expr.tree import Expr, X, argument, call, clip, output, tanh, times
+from act_rewrite.expr.tree import Expr, X, along, argument, call, clip, output, tanh, times
 from act_rewrite.model.scope import Node
 from act_rewrite.rewriter.site import Carrier, Refusal
 
@@ -82,6 +82,8 @@ def _fused_matmul(node: Node, rank_of: RankOf) -> Split:
 def _activation(node: Node) -> Expr:
     attributes = node.attributes
     op = attributes.get("activation") or "Identity"
+    if op == "Softmax" and isinstance(axis := attributes.get("activation_axis", -1), int):
+        return along(op, X, axis)
     if op not in PARAMETERS:
         raise Refusal(f"its activation '{op}' is not one that act-rewrite knows")
     listed = dict(zip(PARAMETERS[op], attributes.get("activation_params", ()), strict=False))

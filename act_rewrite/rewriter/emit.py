@@ -47,7 +47,7 @@ class Patch:
 @lru_cache(maxsize=1024)
 def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
     for node in nodes(expr):
-        needs_constants = node.is_constant or (node.op == "Clip" and opset >= 11)
+        needs_constants = node.is_constant or node.op == ("Clip" if opset >= 11 else "Gemm")
         if needs_constants and len(types) != 1 and not schema("CastLike", opset):
             return "its float type is not known, and constants of an unknown type need opset 15"
         if not node.args or node.op == "output" or "." in node.op:
@@ -64,8 +64,6 @@ def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
                 f"{node.op} cannot broadcast below opset {_BROADCASTS_FROM[node.op]} and the model has "
                 f"{opset}"
             )
-        if len(node.args) < definition.min_input and node.op != "Clip":
-            return f"{node.op} needs {definition.min_input} inputs at opset {opset}"
         # The first input of Where is its condition, and the second of Reshape a shape.
         formals = definition.inputs[node.op == "Where" : 1 if node.op == "Reshape" else len(node.args)]
         for each in sorted(types):
@@ -140,6 +138,8 @@ class Emitter:
                 inputs.append(self._constant(TensorProto.INT64, axes[0], (1,)))
             else:
                 attributes["axes"] = axes
+        elif expr.op == "Gemm" and self._opset < 11 and len(inputs) == 2:
+            inputs.append(self._float(patch, 0, ()))  # C is not yet optional
         elif expr.op == "Split":
             outputs = attributes["num_outputs"] if self._opset >= 18 else attributes.pop("num_outputs")
         return self._node(

@@ -122,6 +122,7 @@ def test_options_decide_shapes_ranges_and_the_seed():
         ({"shapes": {"z": (3,)}}, "Unknown input 'z'"),
         ({"shapes": {"x": (3, 3)}}, "declares N"),
         ({"ranges": {"x": (3, 1)}}, "LO <= HI"),
+        ({"ranges": {"x": (0, 1e40)}}, "does not fit the input's type"),
         ({"samples": 0}, "between 1 and"),
     ],
 )

@@ -88,6 +88,11 @@ def test_external_data_that_cannot_be_trusted(entries, cause):
     assert_refused(save(model, "in/model.onnx"), cause)
 
 
+def test_a_file_name_that_onnxruntime_could_not_be_given():
+    result = cli(build(FAST_GELU, path="caf\udce9.onnx", w=noise(9000)))
+    assert (result.exit_code, "not UTF-8" in result.stderr) == (3, True)
+
+
 def test_graphs_that_are_invalid():
     assert_refused(build("a = Add(x, y) y = Relu(a)"), "cycle")
     assert_refused(build("y = Neg(x) y = Relu(x)"), "more than one node")

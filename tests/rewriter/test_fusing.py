@@ -86,6 +86,17 @@ def test_fused_matmul_activation_transposes_as_fused_matmul_does(flags):
     close(run(edited(model), x), expected)
 
 
+def test_fused_matmul_activation_may_hold_a_softmax():
+    nodes = 'y = com.microsoft.FusedMatMulActivation<activation = "Softmax", activation_axis = 0>(x, w)'
+    powers = np.exp(noise(2, 4) @ GEMM["w"])
+    close(run(edited(build(nodes, MATRIX, **GEMM)), noise(2, 4)), powers / powers.sum(0))
+
+
+def test_a_gemm_gets_the_bias_that_old_opsets_demand():
+    model = build('y = com.microsoft.FusedGemm<activation = "Relu">(x, w)', MATRIX, opset=9, **GEMM)
+    close(run(edited(model), noise(2, 4)), np.maximum(noise(2, 4) @ GEMM["w"], 0))
+
+
 def test_gemm_fast_gelu():
     output, x = (
         edited(build("y = com.microsoft.GemmFastGelu(x, w, b)", MATRIX, **GEMM), gelu="erf"),

@@ -178,14 +178,17 @@ def _check_options(inputs: list[Input], options: InputOptions) -> None:
                 f"--shape {name}={spell_shape(shape)} does not fit the model, which declares {declared}."
             )
     for name, (low, high) in options.ranges.items():
-        each = by_name[name]
-        if each.is_integer or each.dtype == bool:
-            least, most = (
-                (np.iinfo(each.dtype).min, min(np.iinfo(each.dtype).max, 2**62))
-                if each.is_integer
-                else (0, 1)
+        if not _holds(by_name[name], low, high):
+            raise UsageError(
+                f"--range {name}={low:g}:{high:g} does not fit the input's type, {by_name[name].dtype}."
             )
-            if not least <= math.ceil(low) <= math.floor(high) <= most:
-                raise UsageError(
-                    f"--range {name}={low:g}:{high:g} does not fit the input's type, {each.dtype}."
-                )
+
+
+def _holds(each: Input, low: float, high: float) -> bool:
+    if each.is_float:
+        with np.errstate(over="ignore"):
+            return bool(np.isfinite(np.array([low, high]).astype(each.dtype)).all())
+    least, most = (
+        (np.iinfo(each.dtype).min, min(np.iinfo(each.dtype).max, 2**62)) if each.is_integer else (0, 1)
+    )
+    return least <= math.ceil(low) <= math.floor(high) <= most
