@@ -46,8 +46,6 @@ class Delivery:
                 check_destination(path, (file for each in models for file in read_model(each).files))
 
     def deliver(self, result: Result) -> None:
-        from act_rewrite.report.terminal import console_for, print_summary
-
         summary = summarise(result, complete=self.verbose)
         try:
             for name, path in self.files.items():
@@ -57,6 +55,8 @@ class Delivery:
                 for message in summary.failures:
                     click.echo(f"{summary.verdict}: {message}", err=True)
             else:
+                from act_rewrite.report.terminal import console_for, print_summary
+
                 print_summary(
                     summary, console_for(sys.stderr if STDOUT in self.files.values() else sys.stdout)
                 )

@@ -110,9 +110,8 @@ def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
         seen = [traces[each.site.name] for each in (first, *others) if each.site.name in traces]
         low, high = min((each.low for each in seen), default=-6), max((each.high for each in seen), default=6)
         peak = gap(first.site.match.function, first.expr).at
-        x = np.unique(
-            np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high).round(4)
-        )
+        points = np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high)
+        x = np.array(sorted(set(points.round(4))))
         error = evaluate(first.expr, x) - evaluate(first.site.match.function, x)
         source = " ".join(filter(None, [function_name(first.site), first.site.activation.name]))
         result.append(

@@ -1,5 +1,7 @@
 """Generate samples that are valid and exercise the model: realistic sizes, both signs, varied indices."""
 
+from __future__ import annotations
+
 import math
 import zlib
 from collections.abc import Iterator
