@@ -50,9 +50,7 @@ def main(scratch: Path) -> None:
     path = model("external-5gb")
     files = [path, path.with_suffix(".data")]
     copy = [["cp", *files, scratch], ["sync", *(scratch / each.name for each in files)]]
-    us, peer, start_up = contest(
-        [ours(path, "--no-verify"), copy, ours(model("chain-1"), "--no-verify")], reset, 3
-    )
+    us, peer = contest([ours(path, "--no-verify"), copy], reset, 3)
     row(
         "`--no-verify`, 5 GB external",
         us,
@@ -65,10 +63,10 @@ def main(scratch: Path) -> None:
     header("Work", "act-rewrite")
     reset()
     row("`--no-latency`, 5 GB external", cost(*ours(path, "--no-latency")))
-    row("`--no-verify`, 1 site (start-up)", start_up)
-    chains = contest([ours(model(f"chain-{sites}"), "--no-verify") for sites in (1000, 10_000)], reset, 3)
-    for sites, each in zip((1000, 10_000), chains, strict=True):
-        row(f"`--no-verify`, {sites:,} sites in a chain", each)
+    counts = (1, 1000, 10_000)
+    chains = contest([ours(model(f"chain-{sites}"), "--no-verify") for sites in counts], reset)
+    for sites, each in zip(counts, chains, strict=True):
+        row(f"`--no-verify`, a chain of {sites:,} GELU{'s' * (sites > 1)}", each)
 
 
 if __name__ == "__main__":

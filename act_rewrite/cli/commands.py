@@ -1,5 +1,7 @@
 """The four commands."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -61,6 +63,7 @@ class _Main(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
+        atexit.register(gc.freeze)  # saves collecting the garbage of a process that is ending
         # A CI runner cancels a job with SIGTERM. As an exception, it lets staged files be removed.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
