@@ -1,6 +1,7 @@
 """Write small files safely, and keep outputs off inputs."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete. A device or a pipe is written directly."""
     with writing(path):
-        if path.exists() and not path.is_file():
+        if is_special(path):
             with path.open("wb") as file:
                 yield file
             return
@@ -41,9 +42,22 @@ def check_destination(path: Path, inputs: Iterable[Path]) -> None:
             raise FileError(f"Cannot write {path}: it is a folder. Name a file.")
         if not path.parent.is_dir():
             raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-        is_special = path.exists() and not path.is_file()
-        if not is_special and not os.access(path.parent, os.W_OK):
+        if target := _status(path):
+            for each in inputs:
+                if (source := _status(each)) and os.path.samestat(source, target):
+                    raise UsageError(f"Writing {path} would overwrite the input {each}. Choose another path.")
+        if not is_special(path) and not os.access(path.parent, os.W_OK):
             raise FileError(f"Cannot write {path}: its folder is read-only. Name a path in another folder.")
-        for each in inputs if path.exists() else ():
-            if each.exists() and path.samefile(each):
-                raise UsageError(f"Writing {path} would overwrite the input {each}. Choose another path.")
+
+
+def is_special(path: Path) -> bool:
+    """Whether something other than a regular file is at `path`."""
+    return (status := _status(path)) is not None and not stat.S_ISREG(status.st_mode)
+
+
+def _status(path: Path) -> os.stat_result | None:
+    """One look at a path. Between two, another run could have replaced the file."""
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from act_rewrite.errors import FileError
-from act_rewrite.files import check_destination, writing
+from act_rewrite.files import check_destination, is_special, writing
 from act_rewrite.model.model import Model
 from act_rewrite.model.writer import data_path, write_model
 from act_rewrite.progress import Progress
@@ -23,7 +23,7 @@ def check_output(model: Model, output: Path, inputs: Iterable[Path]) -> list[Pat
     files = [output, data_path(output)] if model.has_external_data else [output]
     for file in files:
         check_destination(file, inputs)
-        if file.exists() and not file.is_file():
+        if is_special(file):
             raise FileError(
                 f"Cannot write {file}: it is not a regular file. To save nothing, pass --dry-run."
             )
