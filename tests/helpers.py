@@ -29,6 +29,17 @@ SIGMOID_OF_X = [-0.018071, -0.154204, 0, 0.845796, 2.981929]
 
 ERF_GELU = "a = Div(x, 1.4142135) b = Erf(a) c = Add(b, 1.0) d = Mul(x, c) y = Mul(d, 0.5)"
 FAST_GELU = "y = com.microsoft.FastGelu(x)"
+LOWERED_BY_EXACT = [
+    "Gelu",
+    "Swish",
+    "HardSwish",
+    "HardSigmoid",
+    "Softplus",
+    "Softsign",
+    "Mish",
+    "LogSoftmax",
+    "LeakyRelu",
+]
 TYPES = {
     "float": np.float32,
     "float16": np.float16,

@@ -52,8 +52,6 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "ReduceSum": lambda x, axis: x.sum(-1, keepdims=True),
 }
 
-PRIMITIVES = frozenset(_KERNELS) - {"constant"}
-
 
 def evaluate(expr: Expr, x: Array, precision: DTypeLike = np.float64) -> Array:
     """`expr` at each `x`, with every constant and the result of every op rounded to `precision`.

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from act_rewrite.measure.baseline import Baseline
-from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.measure.runtime import CannotMeasure, contrib_ops
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops
 from act_rewrite.model.reader import read_model
@@ -30,7 +30,7 @@ _UNLOADABLE = "To save the rewrite without measuring it, pass --no-verify."
 def run(path: Path, options: Options, progress: Progress) -> Result:
     resolve_forms(options)
     job = _Job(read_model(path), options, progress)
-    request = resolve(options, job.survey, searching=options.auto)
+    request = resolve(options, job.survey, contrib_ops, searching=options.auto)
     if options.auto:
         request = job.search(request)
     decided = plan(job.survey, request)

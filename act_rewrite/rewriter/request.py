@@ -1,6 +1,6 @@
 """A selection with its names checked and resolved."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -13,6 +13,8 @@ from act_rewrite.rewriter.carriers import CARRIERS
 from act_rewrite.rewriter.find import Survey
 
 EVERY_FOREIGN_OP = "contrib"
+
+OpLister = Callable[[], set[str]]
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ def resolve_forms(selection: Selection) -> dict[str, str]:
     return forms
 
 
-def resolve(selection: Selection, survey: Survey, *, searching: bool = False) -> Request:
-    forms, avoided = resolve_forms(selection), _avoided(selection.avoid, survey)
+def resolve(selection: Selection, survey: Survey, runtime_ops: OpLister, *, searching: bool) -> Request:
+    """`runtime_ops` is slow, and is called only for an avoided op that nothing else knows."""
+    forms, avoided = resolve_forms(selection), _avoided(selection.avoid, survey, runtime_ops)
     if selection.fuse and (selection.portable or EVERY_FOREIGN_OP in avoided.names):
         raise UsageError("--fuse writes contrib ops, so it cannot go with --portable or --avoid contrib.")
 
@@ -91,7 +94,7 @@ def resolve(selection: Selection, survey: Survey, *, searching: bool = False) ->
     )
 
 
-def _avoided(typed: Iterable[str], survey: Survey) -> Avoided:
+def _avoided(typed: Iterable[str], survey: Survey, runtime_ops: OpLister) -> Avoided:
     """A misspelt op would be avoided without effort, so a bare name must be one that somebody knows."""
     names = [
         name.strip().removeprefix("ai.onnx.") for each in typed for name in each.split(",") if name.strip()
@@ -102,9 +105,7 @@ def _avoided(typed: Iterable[str], survey: Survey) -> Avoided:
     known = {EVERY_FOREIGN_OP, "Erfc", *standard_ops(), *COMPOSITES, *CARRIERS, *in_model}
     for name in names:
         if not _is_among(name, known):
-            from act_rewrite.measure.runtime import contrib_ops
-
-            known |= contrib_ops()
+            known |= runtime_ops()
             domain = name.rpartition(".")[0]
             if not _is_among(name, known) and domain in ("", "com.microsoft"):
                 raise unknown(name, sorted(op if domain else op.rpartition(".")[2] for op in known), "op")

@@ -10,7 +10,7 @@ from onnx.reference.op_run import OpRun
 
 from act_rewrite.catalog import ACTIVATIONS, form_names
 from act_rewrite.catalog.listing import listings
-from tests.helpers import TYPES, build, close, edit, edited, erf, ops, run
+from tests.helpers import LOWERED_BY_EXACT, TYPES, build, close, edit, edited, erf, ops, run
 
 
 def sigmoid(x):
@@ -82,17 +82,6 @@ CHANGED = {
 }
 FIRST_OPSET = {("gelu", "op"): 20, ("silu", "op"): 24, ("hardswish", "op"): 14, ("mish", "op"): 18}
 TOLERANCES = {"float": 2e-6, "double": 1e-7, "float16": 4e-3, "bfloat16": 4e-2}
-COMPOSITE = {
-    "Gelu",
-    "Swish",
-    "HardSwish",
-    "HardSigmoid",
-    "Softplus",
-    "Softsign",
-    "Mish",
-    "LogSoftmax",
-    "LeakyRelu",
-}
 
 EVERY_FORM = [
     (name, form) for name, each in ACTIVATIONS.items() for form in form_names(each) if form != "keep"
@@ -182,7 +171,7 @@ def test_each_form_is_recognised_at_the_usual_parameters_too(activation, op):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_exact_leaves_no_composite_op(activation):
     as_op = edited(build(SOURCES[activation][0], opset=24, ir=12), forms={activation: "op"})
-    assert not COMPOSITE & set(ops(edited(as_op, forms={activation: "exact"})))
+    assert not set(LOWERED_BY_EXACT) & set(ops(edited(as_op, forms={activation: "exact"})))
 
 
 @pytest.mark.parametrize(

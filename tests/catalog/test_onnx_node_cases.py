@@ -9,19 +9,8 @@ from onnx.backend.test.case import node
 from onnx.reference import ReferenceEvaluator
 
 from act_rewrite.catalog import ACTIVATIONS
-from tests.helpers import edited, ops, save
+from tests.helpers import LOWERED_BY_EXACT, edited, ops, save
 
-LOWERED = [
-    "Gelu",
-    "Swish",
-    "HardSwish",
-    "HardSigmoid",
-    "Softplus",
-    "Softsign",
-    "Mish",
-    "LogSoftmax",
-    "LeakyRelu",
-]
 PRIMITIVE = ["Relu", "Sigmoid", "Tanh", "Sqrt", "Log", "Clip"]
 
 
@@ -29,7 +18,7 @@ def cases():
     """Importing a module makes its cases. `collect_testcases` would make those of every op, which is slow."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for op in LOWERED + PRIMITIVE:
+        for op in LOWERED_BY_EXACT + PRIMITIVE:
             importlib.import_module(f"{node.__name__}.{op.lower()}")
     return node._NodeTestCases
 
@@ -38,13 +27,13 @@ CASES = cases()
 
 
 def test_every_op_has_cases():
-    assert {case.model.graph.node[0].op_type for case in CASES} >= {*LOWERED, *PRIMITIVE}
+    assert {case.model.graph.node[0].op_type for case in CASES} >= {*LOWERED_BY_EXACT, *PRIMITIVE}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_case_passes_after_exact_lowering(case):
     output = edited(save(case.model), forms=dict.fromkeys(ACTIVATIONS, "exact"), allow_missing=True)
-    assert not set(LOWERED) & set(ops(output))
+    assert not set(LOWERED_BY_EXACT) & set(ops(output))
     evaluator = ReferenceEvaluator(str(output))
     for inputs, (expected,) in case.data_sets:
         (actual,) = evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
