@@ -10,6 +10,7 @@ import numpy as np
 
 from act_rewrite.catalog import ACTIVATIONS
 from act_rewrite.catalog.activation import Activation, Form, Parameters
+from act_rewrite.catalog.figures import gap
 from act_rewrite.expr.evaluate import Array, evaluate
 from act_rewrite.expr.normal import normal_form
 from act_rewrite.expr.polynomial import VARIABLE, NoNormalForm, Polynomial
@@ -35,6 +36,10 @@ class Match:
     parameters: Parameters
     function: Expr
     scale: float = 1
+
+    def error_of(self, expr: Expr) -> float:
+        """The largest change in the result if `expr` takes the place of the function."""
+        return gap(self.function, expr).size * abs(self.scale)
 
     def written_as(self, form: Form) -> Expr:
         return _instance(form, tuple(self.parameters.items()))

@@ -103,6 +103,11 @@ def ops(expr: Expr) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.op for node in nodes(expr) if node.args and node.op != "output"))
 
 
+def bare(op: str) -> str:
+    """An op's name without its domain."""
+    return op.rpartition(".")[2]
+
+
 @lru_cache(maxsize=4096)
 def substitute(expr: Expr, old: Expr, new: Expr) -> Expr:
     """`expr` with `new` wherever it had `old`."""

@@ -65,6 +65,11 @@ def count_ops(model: ModelProto) -> tuple[Counter[str], Counter[str]]:
     return every, foreign
 
 
+def foreign_ops(model: ModelProto) -> dict[str, int]:
+    """How often each op occurs that is not standard at the model's opset, the commonest first."""
+    return dict(count_ops(model)[1].most_common())
+
+
 def domains_in_use(model: ModelProto) -> list[set[str]]:
     """The domains that nodes use: first in the whole model, then in each function."""
     groups = [(*bodies(model), *training_bodies(model)), *map(within, model.functions)]

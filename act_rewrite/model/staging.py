@@ -19,7 +19,7 @@ _PREFIX = ".act-rewrite-staging-"
 
 def check_output(model: Model, output: Path, inputs: Iterable[Path]) -> list[Path]:
     """The files that saving `model` as `output` replaces, once it is clear that it may."""
-    check_destination(output, inputs)
+    check_destination(output, inputs)  # first, since a folder such as `.` has no name for a data file
     files = [output, data_path(output)] if model.has_external_data else [output]
     for file in files:
         check_destination(file, inputs)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from act_rewrite.measure.baseline import Baseline
-from act_rewrite.model.opsets import count_ops
+from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.options import CompareOptions
@@ -30,7 +30,7 @@ def run(first: Path, second: Path, options: CompareOptions, progress: Progress) 
         failures=evidence.failures,
         warnings=evidence.warnings,
         checks=evidence.checks,
-        remaining=dict(count_ops(other.proto)[1].most_common()),
+        remaining=foreign_ops(other.proto),
         device=evidence.device,
         inputs=evidence.inputs,
         drift=evidence.drift,

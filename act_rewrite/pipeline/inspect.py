@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from act_rewrite.model.opsets import count_ops
+from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.result import Result
 from act_rewrite.rewriter.describe import site_report
@@ -18,6 +18,6 @@ def run(path: Path) -> Result:
         model=str(path),
         opset=found.scopes[0].opset,
         sites=[site_report(Decision(site, reason=site.obstacle)) for site in found.sites],
-        remaining=dict(count_ops(found.model.proto)[1].most_common()),
+        remaining=foreign_ops(found.model.proto),
         seen=found.seen,
     )

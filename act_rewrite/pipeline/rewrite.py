@@ -6,7 +6,7 @@ from pathlib import Path
 from act_rewrite.measure.baseline import Baseline
 from act_rewrite.measure.runtime import CannotMeasure, contrib_ops
 from act_rewrite.model.model import Model
-from act_rewrite.model.opsets import count_ops
+from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.staging import check_output, publish, staged
 from act_rewrite.options import Options
@@ -116,7 +116,7 @@ class _Job:
                 for each in decided.decisions
             ],
             folded_scales=len(decided.folds),
-            remaining=dict(count_ops(edited.proto)[1].most_common()),
+            remaining=foreign_ops(edited.proto),
             seen=self.survey.seen,
             device=evidence.device,
             inputs=evidence.inputs,

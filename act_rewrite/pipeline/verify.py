@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from act_rewrite import gate
 from act_rewrite.catalog.recognise import recognise
+from act_rewrite.expr.tree import bare
 from act_rewrite.measure.baseline import Baseline
 from act_rewrite.measure.runtime import CannotMeasure
 from act_rewrite.model.model import Model
@@ -35,9 +36,8 @@ def open_baseline(
     except CannotMeasure as obstacle:
         if obstacle.code not in ("load", "run") or not (lowering := lowering_of(survey, plan)):
             raise
-        refusal = CannotMeasure(
-            obstacle.code, str(obstacle)
-        )  # without the traceback, which holds the session
+        # A copy, because the traceback would keep the original's session in memory.
+        refusal = CannotMeasure(obstacle.code, str(obstacle))
     try:
         baseline = Baseline(apply(survey, lowering), setup, options, progress, "exactly lowered")
     except CannotMeasure as obstacle:
@@ -116,16 +116,16 @@ def _fused_back(plan: Plan, saved: Model, device: DeviceReport) -> dict[str, int
     before, after = (Counter(device.kernels[side]) for side in ("original", "rewritten"))
     in_file = Counter[str]()
     for op, count in count_ops(saved.proto)[0].items():
-        in_file[_bare(op)] += count
+        in_file[bare(op)] += count
 
     possible = Counter[str]()
     for each in plan.rewritten:
         result = each.expr and recognise(each.expr, 1e-9)
         if result and (kernel := contrib_op(result)):
-            possible.update(["Gelu", "BiasGelu"] if _bare(kernel.op) == "Gelu" else [_bare(kernel.op)])
+            possible.update(["Gelu", "BiasGelu"] if bare(kernel.op) == "Gelu" else [bare(kernel.op)])
     rebuilt = (after - in_file) & possible
     if not rebuilt and before == after:
-        rebuilt = Counter(_bare(each.site.found) for each in plan.rewritten if each.site.carrier)
+        rebuilt = Counter(bare(each.site.found) for each in plan.rewritten if each.site.carrier)
     return dict(rebuilt)
 
 
@@ -136,7 +136,3 @@ def _note_fallback(evidence: Evidence, plan: Plan) -> None:
         assert evidence.device
         message = f"{len(fallen)} of the rewritten sites ran on the CPU, not on {evidence.device.provider}"
         evidence.warnings.append(Notice("cpu-fallback", f"{message}, first '{fallen[0]}'. Try another form."))
-
-
-def _bare(op: str) -> str:
-    return op.rpartition(".")[2]

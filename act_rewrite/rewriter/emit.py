@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from act_rewrite.expr.tree import Expr, nodes, ops
+from act_rewrite.expr.tree import Expr, bare, nodes, ops
 from act_rewrite.model.opsets import first_opset, schema
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import type_name
@@ -142,9 +142,7 @@ class Emitter:
             inputs.append(self._float(patch, 0, ()))  # C is not yet optional
         elif expr.op == "Split":
             outputs = attributes["num_outputs"] if self._opset >= 18 else attributes.pop("num_outputs")
-        return self._node(
-            f"{patch.root.name}/{expr.op.rpartition('.')[2]}", expr.op, inputs, attributes, outputs
-        )
+        return self._node(f"{patch.root.name}/{bare(expr.op)}", expr.op, inputs, attributes, outputs)
 
     def _axes(self, axis: int, rank: int | None) -> list[int]:
         if self._opset >= 13:

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 from act_rewrite.catalog.activation import Activation, Form
 from act_rewrite.catalog.recognise import Match, NearMiss, near_miss, owner_of, recognise
-from act_rewrite.expr.tree import Expr, X, ops, substitute
+from act_rewrite.expr.tree import Expr, X, bare, ops, substitute
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Node, Scope, index_scopes
 from act_rewrite.model.types import FLOATS, Types
@@ -59,7 +59,7 @@ def survey(model: Model) -> Survey:
 
 
 def _holds_an_activation(node: Node) -> bool:
-    by_name = _HOLDS_AN_ACTIVATION.search(node.op.rpartition(".")[2]) and not owner_of(node.op)
+    by_name = _HOLDS_AN_ACTIVATION.search(bare(node.op)) and not owner_of(node.op)
     return bool(by_name) or any(str(each.name).startswith("activation") for each in node.proto.attribute)
 
 

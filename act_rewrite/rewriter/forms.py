@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.activation import Form
-from act_rewrite.catalog.figures import gap
 from act_rewrite.catalog.recognise import Match
 from act_rewrite.expr.tree import Expr, X, call, constant, nodes, ops, same_nodes, substitute, times
 from act_rewrite.model.opsets import schema
@@ -67,7 +66,7 @@ def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice
 
 
 def error_of(match: Match, form: Form) -> float:
-    return gap(match.function, match.written_as(form)).size * abs(match.scale)
+    return match.error_of(match.written_as(form))
 
 
 def contrib_op(match: Match) -> Expr | None:

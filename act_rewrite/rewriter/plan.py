@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from act_rewrite.catalog import ACTIVATIONS
 from act_rewrite.catalog.activation import Form
-from act_rewrite.catalog.figures import gap
 from act_rewrite.catalog.recognise import Match, recognise
 from act_rewrite.expr.tree import Expr, ops
 from act_rewrite.model.opsets import schema
@@ -46,7 +45,7 @@ class Decision:
         """The largest change in the site's result."""
         if not (self.patch and self.expr and self.site.match):
             return 0.0
-        return gap(self.site.match.function, self.expr).size * abs(self.site.match.scale)
+        return self.site.match.error_of(self.expr)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from act_rewrite.catalog import COMPOSITES, activation_named, form_named
 from act_rewrite.errors import UsageError
+from act_rewrite.expr.tree import bare
 from act_rewrite.model.opsets import schema, standard_ops
 from act_rewrite.names import fold, unknown
 from act_rewrite.options import Selection
@@ -24,7 +25,7 @@ class Avoided:
     names: frozenset[str] = frozenset()
 
     def covers(self, op: str, is_foreign: bool) -> bool:
-        spellings = {fold(op), fold(op.rpartition(".")[2]), *([EVERY_FOREIGN_OP] if is_foreign else [])}
+        spellings = {fold(op), fold(bare(op)), *([EVERY_FOREIGN_OP] if is_foreign else [])}
         return not self.names.isdisjoint(spellings)
 
     def among(self, ops: Iterable[str], opset: int) -> list[str]:
@@ -108,7 +109,7 @@ def _avoided(typed: Iterable[str], survey: Survey, runtime_ops: OpLister) -> Avo
             known |= runtime_ops()
             domain = name.rpartition(".")[0]
             if not _is_among(name, known) and domain in ("", "com.microsoft"):
-                raise unknown(name, sorted(op if domain else op.rpartition(".")[2] for op in known), "op")
+                raise unknown(name, sorted(op if domain else bare(op) for op in known), "op")
     return Avoided(frozenset(map(fold, names)))
 
 
