@@ -8,7 +8,9 @@ The names in `__all__` are the public API. onnx is imported by the first call, n
 from pathlib import Path
 
 from act_rewrite.errors import ActRewriteError, FileError, UsageError
+from act_rewrite.files import Footprint
 from act_rewrite.options import AnyPath, CompareOptions, Options
+from act_rewrite.pipeline import start
 from act_rewrite.progress import Progress, silent
 from act_rewrite.result import Result
 
@@ -31,22 +33,16 @@ def rewrite(model: AnyPath, options: Options | None = None, *, progress: Progres
     A failed gate is a verdict, not an exception. Wrong options raise UsageError, and a file that
     cannot be read or written raises FileError.
     """
-    from act_rewrite.pipeline.rewrite import run
-
-    return run(Path(model), options or Options(), progress)
+    return start.rewrite(Path(model), options or Options(), progress, Footprint())
 
 
 def inspect(model: AnyPath) -> Result:
     """List a model's activation sites and non-standard ops. Nothing is run or written."""
-    from act_rewrite.pipeline.inspect import run
-
-    return run(Path(model))
+    return start.inspect(Path(model), Footprint())
 
 
 def compare(
     reference: AnyPath, other: AnyPath, options: CompareOptions | None = None, *, progress: Progress = silent
 ) -> Result:
     """Measure and gate the drift and latency of `other` against `reference`."""
-    from act_rewrite.pipeline.compare import run
-
-    return run(Path(reference), Path(other), options or CompareOptions(), progress)
+    return start.compare(Path(reference), Path(other), options or CompareOptions(), progress, Footprint())

@@ -17,3 +17,14 @@ class FileError(ActRewriteError):
     """A model or an input file cannot be read, or an output cannot be written."""
 
     exit_code = 3
+
+
+class CannotMeasure(Exception):
+    """There will be no verdict on the numbers. A caller meets it as an inconclusive check."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,18 +1,51 @@
-"""Write small files safely, and keep outputs off inputs."""
+"""Write small files safely, and keep what a run writes off what it reads."""
 
 import os
+import re
+import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from act_rewrite.errors import FileError, UsageError
 
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
+_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+
+
+class Destination(NamedTuple):
+    option: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The files that a run reads, and those that it may replace."""
+
+    reads: Sequence[Path] = ()
+    writes: Sequence[Destination] = ()
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint([*self.reads, *other.reads], [*self.writes, *other.writes])
+
+    def check(self) -> None:
+        """Refuse a path that cannot be written, or that is another of these by any link or spelling."""
+        inputs = {identity: each for each in self.reads if (identity := _identity(each))}
+        taken: dict[str, str] = {}
+        for option, path in self.writes:
+            if source := inputs.get(_identity(path) or (0, 0)):
+                raise UsageError(f"Writing {path} would overwrite the input {source}. Choose another path.")
+            if (other := taken.setdefault(os.path.realpath(path), option)) != option and not is_stream(path):
+                raise UsageError(f"{option} {path} is already the path of {other}. Choose another.")
+            _check_writable(path)
+
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Report a failure of the system as a failure to write `path`."""
     try:
         yield
@@ -22,42 +55,61 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete. A device or a pipe is written directly."""
+    """A file that takes the place of `path` once it is complete. A stream is written to where it stands."""
     with writing(path):
-        if is_special(path):
-            with path.open("wb") as file:
+        if is_stream(path):
+            descriptor = descriptor_named(path)
+            with path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as file:
                 yield file
             return
         target = Path(os.path.realpath(path))
         with tempfile.TemporaryDirectory(prefix=".act-rewrite-", dir=target.parent) as folder:
             with (unfinished := Path(folder, target.name)).open("wb") as file:
                 yield file
+            keep_mode(target, unfinished)
             unfinished.replace(target)
 
 
-def check_destination(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse a path that cannot be written, or that is one of `inputs` by any link or spelling."""
+def keep_mode(old: Path, new: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copymode(old, new)
+
+
+def descriptor_named(path: Path) -> int | None:
+    """The open file that a path such as /dev/stdout stands for. It may well be a log, which must stay."""
+    name = path.as_posix()
+    numbered = _DESCRIPTOR.fullmatch(name)
+    return int(numbered[1]) if numbered else _STREAMS.get(name)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device, a pipe or an open file, and so cannot be replaced."""
+    status = _status(path)
+    is_special = status is not None and not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+    return is_special or descriptor_named(path) is not None
+
+
+def _check_writable(path: Path) -> None:
     with writing(path):
         if path.is_dir():
             raise FileError(f"Cannot write {path}: it is a folder. Name a file.")
-        if not path.parent.is_dir():
-            raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-        if target := _status(path):
-            for each in inputs:
-                if (source := _status(each)) and os.path.samestat(source, target):
-                    raise UsageError(f"Writing {path} would overwrite the input {each}. Choose another path.")
-        if not is_special(path) and not os.access(path.parent, os.W_OK):
+        if is_stream(path):
+            return
+        folder = Path(os.path.realpath(path)).parent if path.is_symlink() else path.parent
+        if not folder.is_dir():
+            raise FileError(f"Cannot write {path}: the folder {folder} does not exist.")
+        if not os.access(folder, os.W_OK):
             raise FileError(f"Cannot write {path}: its folder is read-only. Name a path in another folder.")
 
 
-def is_special(path: Path) -> bool:
-    """Whether something other than a regular file is at `path`."""
-    return (status := _status(path)) is not None and not stat.S_ISREG(status.st_mode)
+def _identity(path: Path) -> tuple[int, int] | None:
+    status = _status(path)
+    return (status.st_dev, status.st_ino) if status and stat.S_ISREG(status.st_mode) else None
 
 
 def _status(path: Path) -> os.stat_result | None:
     """One look at a path. Between two, another run could have replaced the file."""
     try:
         return path.stat()
-    except FileNotFoundError:
+    except OSError:
         return None

@@ -1,11 +1,12 @@
 """What a caller can ask for. Each layer takes only its own group; `Options` is all of them together."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from act_rewrite.errors import UsageError
 from act_rewrite.names import choose, fold
@@ -14,6 +15,8 @@ AnyPath: TypeAlias = str | PathLike[str]
 
 Limit: TypeAlias = float | Mapping[str | None, float] | None
 """One number for every output, or a number by output name, with the key None for all the others."""
+
+_Number = TypeVar("_Number", int, float)
 
 DEVICES = ("auto", "cpu", "gpu", "cuda", "webgpu")
 OPT_LEVELS = ("off", "basic", "extended", "all")
@@ -56,10 +59,6 @@ class InputOptions:
     seed: int = 0
     save_inputs: AnyPath | None = None
 
-    @property
-    def input_files(self) -> list[Path]:
-        return [] if self.inputs is None else [Path(self.inputs)]
-
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -71,6 +70,13 @@ class RunOptions:
     threads: int | None = None
     opt_level: str = "all"
     latency: bool = True
+    timeout: float | None = None
+    """The seconds that one load or run of a model may take."""
+
+    def run_options(self) -> "RunOptions":
+        """This group alone, as plain data that can be sent to another process."""
+        values = {each.name: getattr(self, each.name) for each in fields(RunOptions)}
+        return RunOptions(**values | {"provider_options": dict(self.provider_options)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +88,9 @@ class Limits:
     min_cosine: Limit = None
     min_top1: Limit = None
     max_slowdown: float | None = None
+    max_size_change: float | None = None
+    per_sample: bool = False
+    class_axis: int | Mapping[str | None, int] | None = None
 
     def drift_limits(self) -> dict[str, Mapping[str | None, float]]:
         """The drift limits that are set, by option name and then by output."""
@@ -91,11 +100,10 @@ class Limits:
             "min-cosine": self.min_cosine,
             "min-top1": self.min_top1,
         }
-        return {
-            name: limit if isinstance(limit, Mapping) else {None: limit}
-            for name, limit in given.items()
-            if limit not in (None, {})
-        }
+        return {name: by_output for name, limit in given.items() if (by_output := _by_output(limit))}
+
+    def class_axes(self) -> Mapping[str | None, int]:
+        return _by_output(self.class_axis)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +119,9 @@ class CompareOptions(InputOptions, RunOptions, Limits):
         _within("samples", self.samples, 1, MAX_SAMPLES)
         _within("seed", self.seed, 0)
         _within("threads", self.threads, 1, 1024)
+        _within("timeout", self.timeout, 0.001, 1e6)
         _within("max-slowdown", self.max_slowdown, 0.01)
+        _within("max-size-change", self.max_size_change, 0)
         _require(
             self.latency or self.max_slowdown is None, "--max-slowdown cannot be checked with --no-latency."
         )
@@ -155,7 +165,20 @@ class Options(Selection, CompareOptions):
         _require(self.latency or not self.auto, "--auto times the model, so it cannot go with --no-latency.")
 
     def output_for(self, model: Path) -> Path:
-        return model.parent / f"{model.stem}.rewritten.onnx" if self.output is None else Path(self.output)
+        name = f"{model.stem}.rewritten.onnx"
+        if self.output is None:
+            return model.parent / name
+        return Path(self.output, name) if self.output_is_a_folder else Path(self.output)
+
+    @property
+    def output_is_a_folder(self) -> bool:
+        return self.output is not None and os.fspath(self.output).endswith(("/", os.sep))
+
+
+def _by_output(setting: _Number | Mapping[str | None, _Number] | None) -> Mapping[str | None, _Number]:
+    if setting is None:
+        return {}
+    return setting if isinstance(setting, Mapping) else {None: setting}
 
 
 def _require(condition: bool, message: str) -> None:

@@ -54,6 +54,8 @@ class SiteReport:
     same_function: bool | None = None
     formula_error: float | None = None
     trace: SiteTrace | None = None
+    ran: bool | None = None
+    """For a rewritten site, whether any sample brought values to it. None where that is not known."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,30 @@ class InputReport:
     seed: int | None
     samples: int
     shapes: Mapping[str, Sequence[int]]
+    """Those of the first sample."""
     ranges: Mapping[str, Sequence[float]]
+    shape_ranges: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    """For an input whose shape varies, the least and the greatest size of each axis."""
+    own_cache: bool = False
+    """Whether a generated key-value cache comes from the model's own first step."""
+
+
+@dataclass(frozen=True)
+class Worst:
+    sample: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What became of the rows that a selection, such as TopK, puts in order."""
+
+    moved: int = 0
+    came: int = 0
+    went: int = 0
+
+    def __add__(self, other: "Rows") -> "Rows":
+        return Rows(self.moved + other.moved, self.came + other.came, self.went + other.went)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +136,34 @@ class OutputDrift:
     """Whether the reference is nearly constant or zero, so that it shows little drift."""
     mismatch: str | None = None
     """How the output's shape or type changed, if it did."""
+    size_change: float | None = None
+    """Where only sizes that depend on the data changed, the largest share. Figures are of the shared part."""
+    lost_nonfinite: int = 0
+    """NaNs and infinities of the reference that became something else."""
+    masked: int = 0
+    """Mask values, which are left out of the norms."""
+    class_axis: int | None = None
+    rows: Rows | None = None
+    worst: Mapping[str, Worst] = field(default_factory=dict)
+    """The worst sample by `rel_l2`, `cosine`, `top1` and `departure`."""
+
+    @property
+    def departure(self) -> float:
+        """The drift of the worst sample, on the scale by which rounding is judged."""
+        return self.worst["departure"].value if self.worst else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sensitivity:
+    """Why a rewrite that keeps its function drifts by more than rounding."""
+
+    site: str
+    local_rel_l2: float
+    local_limit: float
+    """Old nodes against new on the same values, at the site that is nearest to its limit or furthest over."""
+    disturbance: float = 0
+    noise_floor: Sequence[OutputDrift] = ()
+    """The original against itself, with the sites' results disturbed by up to that share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +174,8 @@ class Drift:
     """Activation kernels that onnxruntime rebuilt from the rewritten nodes."""
     unoptimised: Sequence[OutputDrift] | None = None
     """The drift with onnxruntime's optimisations off, where they hid the rewrite."""
+    sensitivity: Sensitivity | None = None
+    branches_not_run: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,6 +251,8 @@ class Result:
     trace: Trace | None = None
     search: Search | None = None
     curves: Sequence[Curve] = ()
+    needs_onnxruntime: str | None = None
+    """The oldest release that loads the fused ops which were written, if a supported one does not."""
 
     @property
     def exit_code(self) -> int:

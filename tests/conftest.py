@@ -1,9 +1,12 @@
 import os
+import textwrap
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from act_rewrite.runtimes.worker import Worker
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -20,5 +23,52 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     """No test asserts a time, so the fewest pairs will do."""
-    monkeypatch.setattr("act_rewrite.pipeline.evidence.BUDGET_SECONDS", 0)
-    monkeypatch.setattr("act_rewrite.pipeline.trace.BUDGET_SECONDS", 0)
+    monkeypatch.setattr("act_rewrite.measure.latency.BUDGET_SECONDS", 0)
+
+
+class SharedWorker(Worker):
+    """It outlives a run, and forgets only the models."""
+
+    loaded = ()
+
+    def call(self, method, *arguments, **keywords):
+        answer = super().call(method, *arguments, **keywords)
+        if method == "load":
+            self.loaded = [*self.loaded, answer]
+        elif method == "unload":
+            self.loaded.remove(arguments[0])
+        return answer
+
+    def stop(self):
+        self.loaded = ()
+        super().stop()
+
+    def __exit__(self, *_):
+        for number in list(self.loaded):
+            self.call("unload", number)
+
+
+@pytest.fixture(scope="session")
+def shared_worker():
+    yield (worker := SharedWorker())
+    worker.stop()
+
+
+@pytest.fixture(autouse=True)
+def one_worker_for_many_runs(request, shared_worker, monkeypatch):
+    """Starting one takes longer than most tests do. Those marked `own_worker` get theirs as users do."""
+    if not request.node.get_closest_marker("own_worker"):
+        monkeypatch.setattr("act_rewrite.pipeline.start.Worker", lambda: shared_worker)
+
+
+@pytest.fixture
+def in_the_worker(request, tmp_path_factory, monkeypatch):
+    """Takes code that each worker runs as it starts, such as a stand-in for a part of onnxruntime."""
+    assert request.node.get_closest_marker("own_worker")
+    monkeypatch.syspath_prepend(folder := tmp_path_factory.mktemp("site"))
+
+    def install(code):
+        (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
+        return folder
+
+    return install

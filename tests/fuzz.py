@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 
 import act_rewrite
+from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.inputs.generate import Generator
-from act_rewrite.measure.runtime import CannotMeasure
 from act_rewrite.model import reader
 from act_rewrite.model.writer import write_model
 
@@ -36,7 +36,7 @@ def check(data, folder):
             assert onnx.load(copy).SerializeToString() == onnx.load(path).SerializeToString()
         act_rewrite.rewrite(path, OPTIONS[len(data) % len(OPTIONS)])
         if (recipe := next(Generator(model, OPTIONS[0]).recipes())).size < 100_000:
-            recipe.samples(range(1))
+            recipe.sample(0)
     except (act_rewrite.FileError, CannotMeasure):
         pass
 

@@ -23,6 +23,16 @@ def relu_hardtanh(x: Expr, min: float, max: float) -> Expr:
     return above + min if max == math.inf else max - relu((max - min) - above)
 
 
+def min_hardtanh(x: Expr, min: float, max: float) -> Expr:
+    floored = x if min == -math.inf and max < math.inf else minimum(x * -1, -min) * -1
+    return floored if max == math.inf else minimum(floored, max)
+
+
+def max_hardtanh(x: Expr, min: float, max: float) -> Expr:
+    floored = x if min == -math.inf and max < math.inf else maximum(x, min)
+    return floored if max == math.inf else maximum(floored * -1, -max) * -1
+
+
 def _leak(normal: Polynomial) -> dict[str, float]:
     if normal.find("Clip")[1] == 2:
         raise LookupError("this is Abs")
@@ -68,5 +78,7 @@ HARDTANH = Activation(
         Form("op", lambda x, min, max: clip(x, min, max), "the standard op", alias="clip"),
         Form("minmax", minmax_hardtanh, "Max and Min alone"),
         Form("relu", relu_hardtanh, "Relu and Sub alone"),
+        Form("min", min_hardtanh, "Min and Mul alone"),
+        Form("max", max_hardtanh, "Max and Mul alone"),
     ),
 )

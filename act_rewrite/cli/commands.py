@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import io
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,14 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-import act_rewrite
 from act_rewrite.cli import config, flags, values
 from act_rewrite.cli.delivery import Delivery, write_text
 from act_rewrite.cli.progress import showing_progress
+from act_rewrite.cli.streams import say, standard_streams, writing_to
 from act_rewrite.errors import ActRewriteError, FileError
 from act_rewrite.names import unknown
+from act_rewrite.options import CompareOptions, Options
+from act_rewrite.pipeline import start
 from act_rewrite.report.text import printable
 
 _EXAMPLES = """\b
@@ -51,6 +52,10 @@ class _Command(click.Command):
 class _Main(click.Group):
     """Runs `rewrite` when no command is named, and turns errors into a message and an exit code."""
 
+    def main(self, *args: Any, **settings: Any) -> Any:
+        # On Windows, click would match `--skip "*gelu*"` against the names of files.
+        return super().main(*args, windows_expand_args=False, **settings)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, *ctx.help_option_names, "--version"):
             is_typo = args[0].isalpha() and len(args) > 1 and not args[1].startswith("-")
@@ -60,22 +65,20 @@ class _Main(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")
+        standard_streams()
         atexit.register(gc.freeze)  # saves collecting the garbage of a process that is ending
         # A CI runner cancels a job with SIGTERM. As an exception, it lets staged files be removed.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(ctx)
         except ActRewriteError as error:
-            click.echo(f"Error: {printable(str(error))}", err=True)
+            say(f"Error: {printable(str(error))}")
             ctx.exit(error.exit_code)
         except MemoryError:
-            click.echo("Error: Out of memory. Try smaller inputs, --no-latency or --no-verify.", err=True)
+            say("Error: Out of memory while reading or writing the model.")
             ctx.exit(FileError.exit_code)
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            say("Interrupted.")
             ctx.exit(130)
         finally:
             signal.signal(signal.SIGTERM, previous)
@@ -109,11 +112,9 @@ def rewrite(context: click.Context, /, model: Path, **_: Any) -> None:
     """Rewrite, save, measure and gate. The default command."""
     settings = config.gather(context)
     delivery = Delivery.taken_from(settings)
-    options = act_rewrite.Options(**settings)
-    output = options.output_for(model)
-    delivery.check([model], [output, Path(f"{output}.data"), *options.input_files])
+    options = Options(**settings)
     with showing_progress(delivery.quiet) as progress:
-        result = act_rewrite.rewrite(model, options, progress=progress)
+        result = start.rewrite(model, options, progress, delivery.footprint + config.footprint(context))
     delivery.deliver(result)
     context.exit(result.exit_code)
 
@@ -123,8 +124,7 @@ def rewrite(context: click.Context, /, model: Path, **_: Any) -> None:
 def inspect(model: Path, **settings: Any) -> None:
     """List activation sites and non-standard ops. Runs nothing."""
     delivery = Delivery.taken_from(settings)
-    delivery.check([model])
-    delivery.deliver(act_rewrite.inspect(model))
+    delivery.deliver(start.inspect(model, delivery.footprint))
 
 
 @main.command(cls=_Command, groups=flags.COMPARE)
@@ -135,10 +135,9 @@ def compare(context: click.Context, /, a: Path, b: Path, **_: Any) -> None:
     """Measure and gate any model B against a model A."""
     settings = config.gather(context)
     delivery = Delivery.taken_from(settings)
-    options = act_rewrite.CompareOptions(**settings)
-    delivery.check([a, b], options.input_files)
+    options = CompareOptions(**settings)
     with showing_progress(delivery.quiet) as progress:
-        result = act_rewrite.compare(a, b, options, progress=progress)
+        result = start.compare(a, b, options, progress, delivery.footprint + config.footprint(context))
     delivery.deliver(result)
     context.exit(result.exit_code)
 
@@ -157,4 +156,5 @@ def forms(activation: str | None, json: Path | None, markdown: Path | None) -> N
         if path:
             write_text(render(catalog), path)
     if not (json or markdown):
-        report.print_catalog(catalog, console_for(sys.stdout))
+        with writing_to(sys.stdout):
+            report.print_catalog(catalog, console_for(sys.stdout))

@@ -1,5 +1,6 @@
 """Options from a TOML file and from flags, merged into one set. The file's keys are the flags' names."""
 
+import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from click.core import ParameterSource
 from act_rewrite.cli import flags
 from act_rewrite.cli.values import Assignment
 from act_rewrite.errors import UsageError
+from act_rewrite.files import Footprint
 from act_rewrite.names import choose, fold
 
 Settings = dict[str, Any]
@@ -36,6 +38,8 @@ _DISPLACES = {
     "fuse": ("portable",),
     "portable": ("fuse",),
 }
+_NEED_A_RUN = {*(each.name for each in flags.GATE), "auto", "trace", "save_inputs"}
+_NEED_TIMING = {"max_slowdown", "auto"}
 _DISPLACES_WHEN_OFF = {"latency": ("max_slowdown", "auto"), "verify": ("auto", "trace", "save_inputs")}
 
 
@@ -48,11 +52,18 @@ def gather(context: click.Context) -> Settings:
         if context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
     )
     stored = _settings(pair for pair in _read(context) if pair[0] in options)
+    for switch, needing in (("verify", _NEED_A_RUN), ("latency", _NEED_TIMING)):
+        if not needing.isdisjoint(typed):
+            stored.pop(switch, None)
     for name, value in typed.items():
         for displaced in (_DISPLACES if value else _DISPLACES_WHEN_OFF).get(name, ()):
             stored.pop(displaced, None)
         stored[name] = stored.get(name, {}) | value if isinstance(value, dict) else value
     return stored
+
+
+def footprint(context: click.Context) -> Footprint:
+    return Footprint(reads=[path] if (path := _file(context)) else [])
 
 
 def _settings(pairs: Iterator[tuple[click.Parameter, Any]]) -> Settings:
@@ -66,12 +77,15 @@ def _settings(pairs: Iterator[tuple[click.Parameter, Any]]) -> Settings:
     return {name: dict(value) if name in assignments else value for name, value in settings.items()}
 
 
-def _read(context: click.Context) -> Iterator[tuple[click.Parameter, Any]]:
+def _file(context: click.Context) -> Path | None:
     nearest = (
         file for folder in (Path.cwd(), *Path.cwd().parents) if (file := folder / "pyproject.toml").is_file()
     )
-    path = context.params["config"] or next(nearest, None)
-    if path is None:
+    return context.params["config"] or next(nearest, None)
+
+
+def _read(context: click.Context) -> Iterator[tuple[click.Parameter, Any]]:
+    if (path := _file(context)) is None:
         return
     try:
         document = tomllib.loads(path.read_text("utf-8-sig"))
@@ -112,14 +126,17 @@ def _convert(context: click.Context, key: str, value: Any, folder: Path) -> Any:
         value = [f"{name}={each}" for name, each in value.items()]
     items = value if isinstance(value, list) and option.multiple else [value]
     if any(isinstance(each, bool | list | dict) for each in items):
-        raise UsageError(
-            f"'{key}' must be {option.make_metavar(context)}{', or a list of such' * option.multiple}."
-        )
+        or_several = ", or a list of such" if option.multiple else ""
+        raise UsageError(f"'{key}' must be {option.make_metavar(context)}{or_several}.")
     try:
         converted = [option.type(str(each), option, context) for each in items]
     except click.BadParameter as error:
         raise UsageError(f"'{key}': {error.message}") from error
-    converted = [
-        folder / each if isinstance(each, Path) and each != Path("-") else each for each in converted
-    ]
+    if isinstance(option.type, click.Path):
+        converted = [option.type(_starting_from(folder, each), option, context) for each in converted]
     return tuple(converted) if option.multiple else converted[0]
+
+
+def _starting_from(folder: Path, path: Path | str) -> str:
+    """Joined as text, since a Path would lose the slash that marks an output as a folder."""
+    return "-" if str(path) == "-" else os.path.join(folder, path)  # noqa: PTH118

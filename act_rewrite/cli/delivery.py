@@ -1,8 +1,7 @@
 """Deliver a result: to the terminal, and to the files that were asked for."""
 
-import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,14 +9,28 @@ from typing import Any, Self
 
 import click
 
+from act_rewrite.cli.streams import say, writing_to
 from act_rewrite.errors import UsageError
-from act_rewrite.files import check_destination, replacing
+from act_rewrite.files import Destination, Footprint, descriptor_named, replacing
 from act_rewrite.report.summary import summarise
+from act_rewrite.report.text import printable
 from act_rewrite.result import Result
 
 STDOUT = Path("-")
 
 _FORMATS = ("json", "markdown", "html", "junit")  # each a module of `report` with a function `render`
+
+# These warnings say that something which was asked for was not done, or was not checked.
+_NEVER_QUIET = {
+    "skipped",
+    "unused-filter",
+    "nothing-folded",
+    "unchecked",
+    "ungated-output",
+    "unexercised",
+    "worst-sample",
+    "other-samples",
+}
 
 
 @dataclass(frozen=True)
@@ -29,21 +42,14 @@ class Delivery:
     @classmethod
     def taken_from(cls, settings: dict[str, Any]) -> Self:
         files = {name: path for name in _FORMATS if (path := settings.pop(name, None))}
+        if len(printed := [name for name, path in files.items() if _is_stdout(path)]) > 1:
+            raise UsageError(f"--{printed[1]} {files[printed[1]]} is already the path of --{printed[0]}.")
         return cls(files, settings.pop("quiet", False), settings.pop("verbose", False))
 
-    def check(self, models: Iterable[Path], others: Iterable[Path] = ()) -> None:
-        """Refuse, before any work, a report that could not be written or would overwrite something."""
-        if not self.files:
-            return
-        from act_rewrite.model.reader import read_model
-
-        taken = {os.path.realpath(each) for each in others}
-        for name, path in self.files.items():
-            if os.path.realpath(path) in taken:
-                raise UsageError(f"--{name} {path} is already the path of another input, output or report.")
-            taken.add(os.path.realpath(path))
-            if path != STDOUT:
-                check_destination(path, (file for each in models for file in read_model(each).files))
+    @property
+    def footprint(self) -> Footprint:
+        files = {name: path for name, path in self.files.items() if path != STDOUT}
+        return Footprint(writes=[Destination(f"--{name}", path) for name, path in files.items()])
 
     def deliver(self, result: Result) -> None:
         summary = summarise(result, complete=self.verbose)
@@ -53,18 +59,26 @@ class Delivery:
         finally:
             if self.quiet:
                 for message in summary.failures:
-                    click.echo(f"{summary.verdict}: {message}", err=True)
+                    say(f"{summary.verdict}: {message}")
+                for warning in result.warnings:
+                    if warning.code in _NEVER_QUIET:
+                        say(f"Warning: {printable(warning.message)}")
             else:
                 from act_rewrite.report.terminal import console_for, print_summary
 
-                print_summary(
-                    summary, console_for(sys.stderr if STDOUT in self.files.values() else sys.stdout)
-                )
+                stream = sys.stderr if any(map(_is_stdout, self.files.values())) else sys.stdout
+                with writing_to(stream):
+                    print_summary(summary, console_for(stream))
 
 
 def write_text(text: str, path: Path) -> None:
-    if path == STDOUT:
-        click.echo(text, nl=False)
+    if _is_stdout(path):
+        with writing_to(sys.stdout):
+            click.echo(text, nl=False)
         return
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def _is_stdout(path: Path) -> bool:
+    return path == STDOUT or descriptor_named(path) == 1

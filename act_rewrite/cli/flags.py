@@ -33,8 +33,7 @@ def _limit(name: str, help: str) -> click.Option:
 SELECTION = [
     _flag(
         "--gelu",
-        "Write every GELU as FORM: erf, tanh, pow, sigmoid, logistic, quintic, hard, exact, op, "
-        "contrib or keep.",
+        "Write every GELU as FORM, such as erf, tanh or sigmoid. `act-rewrite forms gelu` lists them.",
         metavar="FORM",
         shell_complete=completing(values.gelu_forms),
     ),
@@ -75,7 +74,12 @@ SELECTION = [
     _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
 ]
 OUTPUT = [
-    _path("-o --output", "Where to save the model. [default: MODEL.rewritten.onnx]"),
+    _flag(
+        "-o --output",
+        "Where to save the model: a file, or a folder if it ends in /. [default: MODEL.rewritten.onnx]",
+        type=click.Path(readable=False),
+        metavar="PATH",
+    ),
     _switch("--keep-failed", "Save the model even if the gate fails."),
     _switch("--dry-run", "Do everything but save the model."),
 ]
@@ -111,6 +115,9 @@ RUNNING = [
         metavar="LEVEL",
         shell_complete=completing(lambda: OPT_LEVELS),
     ),
+    _flag(
+        "--timeout", "Give up on a load or a run of a model that takes longer.", type=float, metavar="SECONDS"
+    ),
     _flag("--latency/--no-latency", "Time the models, or measure only drift.", default=True),
 ]
 VERIFYING = [
@@ -128,6 +135,18 @@ GATE = [
         type=float,
         metavar="RATIO",
     ),
+    _flag(
+        "--max-size-change",
+        "Let a size that depends on the data change by this share.",
+        type=float,
+        metavar="RATIO",
+    ),
+    _switch("--per-sample", "Hold each sample to the drift limits, and not only all together."),
+    _flag(
+        "--class-axis",
+        "The axis of top-1. [default: the last; for images, the worse of that and 1]",
+        type=Assignment("[OUTPUT=]N", int, needs_name=False),
+    ),
 ]
 DOCUMENTS = [
     _path("--json", "Write the report as JSON. `-` is stdout."),
@@ -137,7 +156,7 @@ REPORTS = [
     *DOCUMENTS,
     _path("--html", "Write it as one HTML file, with plots."),
     _path("--junit", "Write it as JUnit XML."),
-    _switch("-q --quiet", "Print only failures."),
+    _switch("-q --quiet", "Print only failures, and what was asked for but not done."),
     _switch("-v --verbose", "Print every site, output and kernel."),
 ]
 CONFIGURATION = [_path("--config", "A TOML file of options. [default: [tool.act-rewrite] in pyproject.toml]")]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from act_rewrite.cli.streams import say
 from act_rewrite.progress import Progress, silent
 from act_rewrite.report.text import printable
 
@@ -56,5 +57,5 @@ class _Log:
 
     def __call__(self, task: str, done: float = 0, total: float | None = None) -> None:
         if time.monotonic() - self._written > _LOG_EVERY_SECONDS:
-            print(f"{printable(task)}: {done / total:.0%}" if total else printable(task), file=sys.stderr)
+            say(f"{printable(task)}: {done / total:.0%}" if total else printable(task))
             self._written = time.monotonic()

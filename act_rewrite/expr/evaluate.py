@@ -21,6 +21,7 @@ def _softmax(x: Array, axis: int) -> Array:
 
 _KERNELS: dict[str, Callable[..., Any]] = {
     "constant": lambda value, shape: value,
+    "reference": lambda name, usual: usual,
     "Identity": lambda x: x,
     "Add": np.add,
     "Sub": np.subtract,

@@ -10,6 +10,8 @@ from functools import lru_cache
 from act_rewrite.expr.polynomial import MAX_DEGREE, VARIABLE, NoNormalForm, Polynomial, atom, number
 from act_rewrite.expr.tree import Expr, X
 
+_FLOAT32_MAX = 3.4e38  # how exporters write a ReLU's missing upper bound
+
 
 @lru_cache(maxsize=8192)
 def normal_form(expr: Expr, noise: float) -> Polynomial:
@@ -99,6 +101,8 @@ def _clip(a: Polynomial, low: float, high: float = math.inf) -> Polynomial:
     """Scale and offset move out of the Clip and into its bounds, and a Clip of a Clip is one Clip."""
     if low >= high:
         return number(high)
+    if low == 0 and high > _FLOAT32_MAX:
+        high = math.inf
     lead, unit, offset = a.monic()
     low, high = sorted([(low - offset) / lead, (high - offset) / lead])
     if inner := unit.only("Clip"):

@@ -49,6 +49,9 @@ class Expr:
     def __pow__(self, other: Operand) -> Expr:
         return call("Pow", self, other)
 
+    def __neg__(self) -> Expr:
+        return self * -1
+
     def __radd__(self, other: float) -> Expr:
         return call("Add", other, self)
 
@@ -82,6 +85,11 @@ def constant(value: float, shape: tuple[int, ...] = ()) -> Expr:
 def argument(index: int) -> Expr:
     """The `index`th of the tensors that an expression is applied to."""
     return call("argument", index=index)
+
+
+def reference(name: str, usual: float) -> Expr:
+    """An attribute that the callers of a function set. Where a number is needed, `usual` stands in for it."""
+    return call("reference", name=name, usual=usual)
 
 
 def output(of: Expr, index: int) -> Expr:

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from act_rewrite.progress import Progress, silent
 from act_rewrite.result import Latency, Speed
 
-Work: TypeAlias = Callable[[], object]
+Timer: TypeAlias = Callable[[int], float]
+"""Does its work so many times, and gives the seconds that this took."""
 
 BUDGET_SECONDS = 3.0
 SAME_WITHIN = 0.02
@@ -31,8 +32,8 @@ class Race:
     The two runs of a pair are adjacent, so a machine that speeds up or slows down affects both alike.
     """
 
-    def __init__(self, first: Work, second: Work, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._work, self._clock = (first, second), clock
+    def __init__(self, first: Timer, second: Timer, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._timers, self._clock = (first, second), clock
         self._times: tuple[list[float], list[float]] = ([], [])
         self._shuffle = random.Random(0)
         self._order = (0, 1)
@@ -67,10 +68,7 @@ class Race:
         self._repeats = min(1000, math.ceil(_SHORTEST_TIMING / min(rounds)))
 
     def _time(self, side: int) -> float:
-        work, start = self._work[side], self._clock()
-        for _ in range(self._repeats):
-            work()
-        return max(self._clock() - start, 1e-9) / self._repeats
+        return max(self._timers[side](self._repeats), 1e-9) / self._repeats
 
     def _result(self) -> Latency:
         first, second = self._times

@@ -51,14 +51,14 @@ def count_ops(model: ModelProto) -> tuple[Counter[str], Counter[str]]:
 
     A call of one of the model's own functions is no op: the function's nodes are counted.
     """
-    local = {(canonical(function.domain), function.name) for function in model.functions}
+    local = {(canonical(each.domain), each.name, each.overload) for each in model.functions}
     every, foreign = Counter[str](), Counter[str]()
     for function in (None, *model.functions):
         imported = versions(model.opset_import) | {"": standard_opset(model, function)}
         for body in within(function or model.graph):
             for node in body.node:
                 domain, op = canonical(node.domain), op_name(node)
-                if (domain, node.op_type) not in local:
+                if (domain, node.op_type, node.overload) not in local:
                     every[op] += 1
                     if not schema(op, imported.get(domain, 1)):
                         foreign[op] += 1

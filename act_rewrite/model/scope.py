@@ -26,7 +26,7 @@ class Node:
     outputs: tuple[str, ...]
     reads: tuple[str, ...]
     """The inputs that are present, and the outer values that its subgraphs capture."""
-    rank: int = 0
+    turn: int = 0
     """Its place in a topological order, which the file's order need not be."""
 
     def input(self, index: int) -> str:
@@ -159,8 +159,8 @@ class Scope:
     def _sort(self) -> list[Node]:
         waiting = {node: sum(name in self.producers for name in node.reads) for node in self.nodes}
         order = [node for node in self.nodes if not waiting[node]]
-        for rank, node in enumerate(order):
-            node.rank = rank
+        for turn, node in enumerate(order):
+            node.turn = turn
             for name in node.outputs:
                 for consumer in self.consumers.get(name, ()):
                     waiting[consumer] -= 1

@@ -4,12 +4,12 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from act_rewrite.errors import FileError
-from act_rewrite.files import check_destination, is_special, writing
+from act_rewrite.files import is_stream, keep_mode, writing
 from act_rewrite.model.model import Model
 from act_rewrite.model.writer import data_path, write_model
 from act_rewrite.progress import Progress
@@ -17,17 +17,36 @@ from act_rewrite.progress import Progress
 _PREFIX = ".act-rewrite-staging-"
 
 
-def check_output(model: Model, output: Path, inputs: Iterable[Path]) -> list[Path]:
-    """The files that saving `model` as `output` replaces, once it is clear that it may."""
-    check_destination(output, inputs)  # first, since a folder such as `.` has no name for a data file
-    files = [output, data_path(output)] if model.has_external_data else [output]
-    for file in files:
-        check_destination(file, inputs)
-        if is_special(file):
+def output_files(model: Model, output: Path) -> list[Path]:
+    """The files that saving `model` as `output` replaces."""
+    if output.is_dir():
+        raise FileError(f"Cannot write {output}: it is a folder. Name a file, or end the path with {os.sep}.")
+    files = [output]
+    if model.has_external_data:
+        files.append(data := data_path(_target(output)))
+        beside_link = output.with_name(data.name)
+        if os.path.lexists(beside_link) and os.path.realpath(beside_link) != os.path.realpath(data):
             raise FileError(
-                f"Cannot write {file}: it is not a regular file. To save nothing, pass --dry-run."
+                f"Cannot write through the link {output}: {beside_link} would be taken for its weights."
             )
+    if stream := next(filter(is_stream, files), None):
+        raise FileError(f"Cannot write {stream}: it is not a regular file. To save nothing, pass --dry-run.")
     return files
+
+
+@contextmanager
+def folder_made(folder: Path) -> Iterator[None]:
+    """A folder that is new goes again if an error leaves it empty."""
+    is_new = not folder.is_dir()
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 @contextmanager
@@ -36,27 +55,40 @@ def staged(model: Model, output: Path, progress: Progress) -> Iterator[Path]:
 
     The folder is locked while it is in use, so one that is not locked was left by a killed run.
     """
+    target = _target(output)
     with ExitStack() as stack:
         with writing(output):
-            with _locked(output.parent):
-                _sweep(output.parent)
-                folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=output.parent))
+            with _locked(target.parent):
+                _sweep(target.parent)
+                folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=target.parent))
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 stack.enter_context(_locked(folder))
-            write_model(model, folder / output.name, progress)
-        yield folder / output.name
+            write_model(model, folder / target.name, progress)
+        yield folder / target.name
 
 
 def publish(staged: Path, output: Path) -> None:
     """Move a staged model into place. The old model goes first, so that it never meets the new weights."""
-    with writing(output), _locked(output.parent) as folder:
-        if data_path(staged).exists():
-            output.unlink(missing_ok=True)
+    target = _target(output)
+    with writing(output), _locked(target.parent) as folder:
+        keep_mode(target, staged)
+        if (data := data_path(staged)).exists():
+            keep_mode(data_path(target) if data_path(target).exists() else target, data)
+            target.unlink(missing_ok=True)
             _sync(folder)
-            data_path(staged).replace(data_path(output))
+            data.replace(data_path(target))
             _sync(folder)
-        staged.replace(output)
+            if not os.path.lexists(beside_link := output.with_name(data.name)):
+                beside_link.symlink_to(
+                    data_path(target)
+                )  # runtimes look for weights beside the path they are given
+        staged.replace(target)
         _sync(folder)
+
+
+def _target(output: Path) -> Path:
+    """A link stays, and what it leads to is replaced."""
+    return Path(os.path.realpath(output)) if output.is_symlink() else output
 
 
 def _sweep(parent: Path) -> None:

@@ -4,13 +4,14 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
 
 from act_rewrite.model.opsets import CONTRIB, schema
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.model.walk import Body, bodies
+from act_rewrite.model.walk import Body, FunctionId, bodies, callee, function_id
 
 Shape: TypeAlias = tuple[int | str | None, ...]
 Value: TypeAlias = tuple[Scope, str]
@@ -41,6 +42,14 @@ def shape_of(tensor: TypeProto.Tensor) -> Shape | None:
 
 def type_name(element_type: int) -> str:
     return str(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def precisions(element_types: frozenset[int]) -> list[np.dtype[Any]]:
+    """The float types among them. Where none is known, float32 is the likeliest."""
+    return [
+        helper.tensor_dtype_to_np_dtype(each)
+        for each in sorted(element_types & FLOATS or {TensorProto.FLOAT})
+    ]
 
 
 def _symbol(name: str) -> str | None:
@@ -128,16 +137,16 @@ class Types:
     def _actuals(self, scope: Scope, name: str) -> Iterator[Value]:
         """What the callers of a function pass for one of its inputs."""
         if scope.function is scope.body and scope.function is not None and name in scope.inputs:
-            for caller, node in self._calls[scope.function.domain, scope.function.name]:
+            for caller, node in self._calls[function_id(scope.function)]:
                 if actual := node.input(scope.inputs.index(name)):
                     yield caller, actual
 
     @cached_property
-    def _calls(self) -> dict[tuple[str, str], list[tuple[Scope, Node]]]:
+    def _calls(self) -> dict[FunctionId, list[tuple[Scope, Node]]]:
         calls = defaultdict(list)
         for scope in self._scopes:
             for node in scope.nodes:
-                calls[node.proto.domain, node.proto.op_type].append((scope, node))
+                calls[callee(node.proto)].append((scope, node))
         return calls
 
     @cached_property

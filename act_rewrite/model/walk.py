@@ -6,11 +6,21 @@ from typing import TypeAlias
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 Body: TypeAlias = GraphProto | FunctionProto
+FunctionId: TypeAlias = tuple[str, str, str]
 
 
 def op_name(node: NodeProto) -> str:
     """`Gelu` for the standard domain, `com.microsoft.Gelu` for any other."""
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def function_id(function: FunctionProto) -> FunctionId:
+    return function.domain, function.name, function.overload
+
+
+def callee(node: NodeProto) -> FunctionId:
+    """The function that a node calls, if the model has one by that id."""
+    return node.domain, node.op_type, node.overload
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

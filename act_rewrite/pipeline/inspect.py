@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from act_rewrite.files import Footprint
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.result import Result
@@ -10,8 +11,10 @@ from act_rewrite.rewriter.find import survey
 from act_rewrite.rewriter.plan import Decision
 
 
-def run(path: Path) -> Result:
-    found = survey(read_model(path))
+def run(path: Path, callers: Footprint) -> Result:
+    model = read_model(path)
+    (Footprint(model.files) + callers).check()
+    found = survey(model)
     return Result(
         command="inspect",
         verdict="unchecked",

@@ -1,139 +1,147 @@
 """The main job."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from act_rewrite.measure.baseline import Baseline
-from act_rewrite.measure.runtime import CannotMeasure, contrib_ops
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.files import Destination, Footprint
+from act_rewrite.measure.coverage import Coverage
+from act_rewrite.measure.runner import Runner
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
-from act_rewrite.model.staging import check_output, publish, staged
+from act_rewrite.model.staging import folder_made, output_files, publish, staged
 from act_rewrite.options import Options
-from act_rewrite.pipeline.demands import check_avoided, check_found
-from act_rewrite.pipeline.evidence import Evidence, check_options
-from act_rewrite.pipeline.search.recipe import config_path, write_config
+from act_rewrite.pipeline.basis import Basis, basis_for
+from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces, stopped_by
+from act_rewrite.pipeline.fusing import kernels_for
+from act_rewrite.pipeline.preflight import preflight
+from act_rewrite.pipeline.requests_met import check_avoided, check_found
+from act_rewrite.pipeline.search.recipe import config_path
 from act_rewrite.pipeline.search.search import search
-from act_rewrite.pipeline.trace import activation_share, trace_sites
-from act_rewrite.pipeline.verify import open_baseline, verify
+from act_rewrite.pipeline.trace import trace
+from act_rewrite.pipeline.verify import verify
 from act_rewrite.progress import Progress
-from act_rewrite.result import Notice, Result, Search, SiteTrace, Trace
+from act_rewrite.result import Notice, Result
 from act_rewrite.rewriter import describe
 from act_rewrite.rewriter.apply import apply
-from act_rewrite.rewriter.find import survey
+from act_rewrite.rewriter.find import Survey, survey
+from act_rewrite.rewriter.kernels import release_needed
 from act_rewrite.rewriter.plan import Plan, plan
 from act_rewrite.rewriter.request import Request, resolve, resolve_forms
-
-_UNLOADABLE = "To save the rewrite without measuring it, pass --no-verify."
-
-
-def run(path: Path, options: Options, progress: Progress) -> Result:
-    resolve_forms(options)
-    job = _Job(read_model(path), options, progress)
-    request = resolve(options, job.survey, contrib_ops, searching=options.auto)
-    if options.auto:
-        request = job.search(request)
-    decided = plan(job.survey, request)
-    edited = apply(job.survey, decided.patches)
-    job.check(request, decided, edited)
-
-    with staged(edited, job.output, progress) if job.should_save else nullcontext() as file:
-        job.measure(decided, read_model(file) if file and options.verify else edited)
-        if file and job.should_save:
-            publish(file, job.output)
-    return job.result(decided, edited)
+from act_rewrite.runtimes.worker import Lost, Worker
 
 
+@dataclass(frozen=True, eq=False)
 class _Job:
-    """One run, and what it has learned so far."""
+    """What is to be done, once any search is over."""
 
-    def __init__(self, model: Model, options: Options, progress: Progress) -> None:
-        self._options, self._progress = options, progress
-        self.output = options.output_for(model.path)
-        self._protected = [*model.files, *options.input_files]
-        if not options.dry_run:
-            self._protected += check_output(model, self.output, self._protected)
-        check_options(options, model, self._protected)
+    survey: Survey
+    request: Request
+    plan: Plan
+    asked_to_approximate: bool
+    """Whether the user's own options change a function, whatever a search added."""
+    basis: Basis | None = None
+    evidence: Evidence = Evidence()  # noqa: RUF009 (it is immutable)
 
+
+def run(path: Path, options: Options, worker: Worker, progress: Progress, callers: Footprint) -> Result:
+    resolve_forms(options)
+    model, output = read_model(path), options.output_for(path)
+    runner = Runner(worker, options, progress)
+    with folder_made(output.parent) if options.output_is_a_folder and not options.dry_run else nullcontext():
+        preflight([model], options, Footprint(writes=_destinations(model, output, options)) + callers)
         progress("Finding activations")
-        self.survey = survey(model)
-        self._evidence = Evidence()
-        self._baseline: Baseline | None = None
-        self._search: Search | None = None
-        self._trace: Trace | None = None
-        self._site_traces: dict[str, SiteTrace] = {}
+        found = survey(model)
+        kernels = kernels_for(options, runner)
+        request = resolve(options, found, lambda: _runtime_ops(worker), kernels, searching=options.auto)
+        return _carry_out(_decide(found, request, runner, options), runner, options)
 
-    @property
-    def should_save(self) -> bool:
-        return not self._options.dry_run and (self._options.keep_failed or not self._evidence.failures)
 
-    def search(self, request: Request) -> Request:
-        with self._evidence.as_far_as_possible():
-            baseline = self._open_baseline(plan(self.survey, request))
-            request, self._baseline, self._search = search(
-                self.survey, request, baseline, self._options, self.output, self._progress
-            )
-            if self._search.config:
-                write_config(self._search.config, config_path(self.output), self._protected)
-        return request
+def _destinations(model: Model, output: Path, options: Options) -> list[Destination]:
+    if options.dry_run:
+        return []
+    files = [Destination("--output", each) for each in output_files(model, output)]
+    return [*files, Destination("--auto", config_path(output))] if options.auto else files
 
-    def check(self, request: Request, decided: Plan, edited: Model) -> None:
-        """All that can be said without running anything."""
-        evidence, options = self._evidence, self._options
-        evidence.warnings += describe.notices(self.survey, request, decided)
-        evidence.checks += [] if options.allow_missing else check_found(self.survey, request, decided)
-        evidence.checks += check_avoided(request, decided, edited)
-        if not options.verify and (options.drift_limits() or options.max_slowdown):
-            evidence.warnings.append(
-                Notice("unchecked", "The limits were not checked, because of --no-verify.")
-            )
 
-    def measure(self, decided: Plan, saved: Model) -> None:
-        """A model that has already failed is still worth measuring, if it changed at all."""
-        evidence = self._evidence
-        is_pointless = evidence.verdict == "inconclusive" or (evidence.failures and not decided.patches)
-        if not self._options.verify or is_pointless:
-            return
-        with evidence.as_far_as_possible(_UNLOADABLE):
-            baseline = self._baseline or self._open_baseline(decided)
-            verify(evidence, baseline, self.survey, decided, saved, self._options, self._progress)
-            if self._options.trace:
-                self._follow_the_drift(baseline, decided, saved)
+def _runtime_ops(worker: Worker) -> set[str]:
+    with suppress(CannotMeasure, Lost):
+        return set(worker.call("ops"))
+    return set()
 
-    def result(self, decided: Plan, edited: Model) -> Result:
-        evidence = self._evidence
-        return Result(
-            command="rewrite",
-            verdict=evidence.verdict,
-            model=str(self.survey.model.path),
-            output=str(self.output) if self.should_save else None,
-            opset=self.survey.scopes[0].opset,
-            failures=evidence.failures,
-            warnings=evidence.warnings,
-            checks=evidence.checks,
-            sites=[
-                describe.site_report(each, self._site_traces.get(each.site.name))
-                for each in decided.decisions
-            ],
-            folded_scales=len(decided.folds),
-            remaining=foreign_ops(edited.proto),
-            seen=self.survey.seen,
-            device=evidence.device,
-            inputs=evidence.inputs,
-            drift=evidence.drift,
-            latency=evidence.latency,
-            trace=self._trace,
-            search=self._search,
-            curves=describe.curves(decided, self._site_traces),
+
+def _decide(found: Survey, request: Request, runner: Runner, options: Options) -> _Job:
+    asked = plan(found, request)
+    approximate = not asked.keeps_functions
+    if not options.auto:
+        return _Job(found, request, asked, approximate)
+    try:
+        request, basis, account = search(found, request, runner, options)
+    except (CannotMeasure, MemoryError) as obstacle:
+        return _Job(found, request, asked, approximate, evidence=Evidence((stopped_by(obstacle),)))
+    return _Job(found, request, plan(found, request), approximate, basis, Evidence((account,)))
+
+
+def _carry_out(job: _Job, runner: Runner, options: Options) -> Result:
+    edited, output = apply(job.survey, job.plan.patches), options.output_for(job.survey.model.path)
+    evidence = job.evidence.plus(_check_without_running(job, edited, options))
+
+    def should_save() -> bool:
+        return not options.dry_run and (options.keep_failed or not evidence.failures)
+
+    # A model that has already failed is still worth measuring, if it changed at all.
+    is_pointless = bool(job.evidence.failures or (evidence.failures and not job.plan.patches))
+    with staged(edited, output, runner.progress) if should_save() else nullcontext() as file:
+        if options.verify and not is_pointless:
+            evidence = evidence.plus(_measure(job, read_model(file) if file else edited, runner, options))
+        if file and should_save():
+            publish(file, output)
+    return _result(job, edited, evidence, output if should_save() else None)
+
+
+def _check_without_running(job: _Job, edited: Model, options: Options) -> Iterator[Finding]:
+    yield from describe.notices(job.survey, job.request, job.plan)
+    if not options.allow_missing:
+        yield from check_found(job.survey, job.request, job.plan)
+    yield from check_avoided(job.request, job.plan, edited)
+    if not options.verify and (options.drift_limits() or options.max_slowdown):
+        yield Notice("unchecked", "The limits were not checked, because of --no-verify.")
+
+
+def _measure(job: _Job, saved: Model, runner: Runner, options: Options) -> Iterator[Finding]:
+    try:
+        basis = job.basis or basis_for(job.survey, job.plan, runner, options)
+        yield from verify(
+            job.survey, job.plan, saved, basis, options, asked_to_approximate=job.asked_to_approximate
         )
+    except CannotMeasure as obstacle:
+        if obstacle.code != "load":
+            raise
+        advice = "To save the rewrite without measuring it, pass --no-verify."
+        raise CannotMeasure(obstacle.code, f"{obstacle} {advice}") from obstacle
+    if options.trace:
+        yield from trace(job.survey, job.plan, saved, basis.reference)
 
-    def _open_baseline(self, decided: Plan) -> Baseline:
-        return open_baseline(self._evidence, self.survey, decided, self._options, self._progress)
 
-    def _follow_the_drift(self, baseline: Baseline, decided: Plan, saved: Model) -> None:
-        """A trace explains the verdict and never changes it."""
-        try:
-            self._site_traces = trace_sites(baseline, decided, saved)
-        except CannotMeasure as obstacle:
-            self._evidence.warnings.append(Notice("trace", f"The sites could not be traced. {obstacle}"))
-        self._trace = activation_share(baseline, self.survey, decided, self._progress)
+def _result(job: _Job, edited: Model, evidence: Evidence, output: Path | None) -> Result:
+    traces = (evidence.latest(SiteTraces) or SiteTraces({})).by_name
+    ran = (evidence.latest(Coverage) or Coverage()).ran
+    return Result(
+        command="rewrite",
+        model=str(job.survey.model.path),
+        output=None if output is None else str(output),
+        opset=job.survey.scopes[0].opset,
+        sites=[
+            describe.site_report(each, traces.get(each.site.name), ran.get(each.site.name))
+            for each in job.plan.decisions
+        ],
+        folded_scales=len(job.plan.folds),
+        remaining=foreign_ops(edited.proto),
+        seen=job.survey.seen,
+        curves=describe.curves(job.plan, traces),
+        needs_onnxruntime=release_needed(job.plan.patches),
+        **evidence.result_fields(),
+    )

@@ -1,6 +1,6 @@
 """Answer "which site did it?", in runs of their own: extra outputs undo fusions, so these are never timed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,62 +8,74 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
+from act_rewrite.errors import CannotMeasure
 from act_rewrite.expr.evaluate import Array, evaluate
 from act_rewrite.expr.tree import X, call
-from act_rewrite.measure.baseline import Baseline
-from act_rewrite.measure.drift import Tally
-from act_rewrite.measure.latency import BUDGET_SECONDS
-from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.measure import latency
+from act_rewrite.measure.drift.tally import Tally
+from act_rewrite.measure.reference import Reference, Run, race, record, run_sample
 from act_rewrite.model.model import Model
-from act_rewrite.progress import Progress
-from act_rewrite.result import SiteTrace, Trace
+from act_rewrite.pipeline.evidence import Finding, SiteTraces
+from act_rewrite.result import Notice, SiteTrace, Trace
 from act_rewrite.rewriter.apply import apply
 from act_rewrite.rewriter.emit import Emitter, Names, Patch
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import patch_for
 from act_rewrite.rewriter.plan import Decision, Plan
 from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.runtimes.protocol import Placement
 
 _MOST_POINTS = 4096
 
 
-def trace_sites(baseline: Baseline, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
-    """A trace for each site of the main graph. A value inside a branch or a function cannot be an output."""
+def trace(survey: Survey, plan: Plan, saved: Model, reference: Reference) -> Iterator[Finding]:
+    """A trace explains the verdict and never changes it."""
+    try:
+        yield SiteTraces(_trace_sites(reference, plan, saved))
+    except CannotMeasure as obstacle:
+        yield Notice("trace", f"The sites could not be traced. {obstacle}")
+    yield _activation_share(reference, survey, plan)
+
+
+def _trace_sites(reference: Reference, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
+    """A trace for each site of the main graph."""
     traced = [each for each in plan.decisions if each.site.match and each.site.scope.number == 0]
     if not traced:
         return {}
-    reference, inputs = _with_inputs_exposed(baseline.model, [each.site for each in traced])
+    original, inputs = _with_inputs_exposed(reference.model, [each.site for each in traced])
     results = [each.site.root.outputs[0] for each in traced]
-    runs = zip(
-        baseline.outputs_of(_exposing(reference, [*inputs, *results]), "traced original"),
-        baseline.outputs_of(_exposing(saved, results), "traced rewritten"),
-        strict=True,
-    )
+    runner, samples = reference.runner, reference.samples
+    recorded = record(runner, _exposing(original, [*inputs, *results]), samples, "traced original").outputs
+    session = runner.open(_exposing(saved, results), "traced rewritten")
+
     tallies = [Tally(name) for name in results]
-    seen: list[list[Array]] = [[] for _ in traced]
-    for expected, actual in runs:
-        for name, tally, values in zip(inputs, tallies, seen, strict=True):
+    seen = [np.empty(0) for _ in traced]
+    for number, sample in enumerate(samples):
+        expected, actual = recorded[number], run_sample(runner, session, sample, number, len(samples))
+        for tally in tallies:
             tally.add(expected[tally.name], actual[tally.name])
-            values.append(_spread_of(expected[name]))
+        seen = [
+            _spread_of(np.append(x, _spread_of(expected[name]))) for x, name in zip(seen, inputs, strict=True)
+        ]
     return {
         each.site.name: _summarise(each, x, tally)
-        for each, tally, values in zip(traced, tallies, seen, strict=True)
-        if (x := np.concatenate(values)).size
+        for each, tally, x in zip(traced, tallies, seen, strict=True)
+        if x.size
     }
 
 
-def activation_share(baseline: Baseline, survey: Survey, plan: Plan, progress: Progress) -> Trace:
+def _activation_share(reference: Reference, survey: Survey, plan: Plan) -> Trace:
     """Time the model with its activations deleted, which no rewrite can beat."""
     deletions = []
     for site in (each.site for each in plan.decisions):
         with suppress(Refusal):
             deletions += [patch_for(site, site.match, call("Identity", X))] if site.match else []
+    bare = Run(reference.runner, apply(survey, deletions), "activation-free", Placement())
     try:
-        trial = baseline.trial(apply(survey, deletions), "activation-free")
-        latency = baseline.race(trial).run(BUDGET_SECONDS, progress)
+        timed = race(reference, reference, bare).run(latency.BUDGET_SECONDS, reference.runner.progress)
     except CannotMeasure:
         return Trace(activation_share=None)  # shapes that depend on values may not survive the deletion
-    share, low, high = (max(0.0, 1 - each) for each in (latency.ratio, latency.high, latency.low))
+    share, low, high = (max(0.0, 1 - each) for each in (timed.ratio, timed.high, timed.low))
     return Trace(activation_share=share, low=low, high=high)
 
 

@@ -1,138 +1,112 @@
 """Measure a rewritten model, with what is known of the rewrite taken into account."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx import TensorProto
-
 from act_rewrite import gate
-from act_rewrite.catalog.recognise import recognise
-from act_rewrite.expr.tree import bare
-from act_rewrite.measure.baseline import Baseline
-from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.measure.coverage import Coverage, coverage
+from act_rewrite.measure.reference import Reference, Trial, try_model
 from act_rewrite.model.model import Model
-from act_rewrite.model.opsets import count_ops
-from act_rewrite.model.walk import tensors
+from act_rewrite.model.scope import index_scopes
 from act_rewrite.options import Options
-from act_rewrite.pipeline.evidence import Evidence, describe_inputs, measure, setup_for
-from act_rewrite.progress import Progress
-from act_rewrite.result import DeviceReport, Notice
-from act_rewrite.rewriter.apply import apply
+from act_rewrite.pipeline import steps
+from act_rewrite.pipeline.basis import Basis
+from act_rewrite.pipeline.evidence import Finding
+from act_rewrite.pipeline.fused_back import look_behind_fusion
+from act_rewrite.pipeline.self_check import changes_of, self_check
+from act_rewrite.result import Check, Drift, Notice
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.forms import contrib_op
-from act_rewrite.rewriter.plan import Plan, lowering_of
+from act_rewrite.rewriter.plan import Plan
 
-_SIXTEEN_BIT = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
-_QUANTISED = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QGemm")
-
-
-def open_baseline(
-    evidence: Evidence, survey: Survey, plan: Plan, options: Options, progress: Progress
-) -> Baseline:
-    """The original or, where onnxruntime cannot run that, its exact lowering at the plan's sites."""
-    setup = setup_for(options)
-    try:
-        return Baseline(survey.model, setup, options, progress)
-    except CannotMeasure as obstacle:
-        if obstacle.code not in ("load", "run") or not (lowering := lowering_of(survey, plan)):
-            raise
-        # A copy, because the traceback would keep the original's session in memory.
-        refusal = CannotMeasure(obstacle.code, str(obstacle))
-    try:
-        baseline = Baseline(apply(survey, lowering), setup, options, progress, "exactly lowered")
-    except CannotMeasure as obstacle:
-        raise (obstacle if (refusal.code, obstacle.code) == ("load", "run") else refusal) from None
-    message = "onnxruntime cannot run the original model, so its exact lowering is the reference."
-    evidence.warnings.append(Notice("lowered-reference", message))
-    return baseline
+_INVISIBLE = 1e-6  # a departure that float32 rounding alone gives
 
 
 def verify(
-    evidence: Evidence,
-    baseline: Baseline,
-    survey: Survey,
-    plan: Plan,
-    saved: Model,
-    options: Options,
-    progress: Progress,
-) -> None:
-    is_lowered = baseline.model is not survey.model
-    if is_lowered and _is_the_lowering(survey, plan):
-        describe_inputs(evidence, baseline, options)
-        baseline.release()
-        evidence.device = baseline.device_report(baseline.trial(saved))
+    survey: Survey, plan: Plan, saved: Model, basis: Basis, options: Options, *, asked_to_approximate: bool
+) -> Iterator[Finding]:
+    reference = basis.reference
+    if basis.lowering:
+        message = "onnxruntime cannot run the original model, so its exact lowering is the reference."
+        yield Notice("lowered-reference", message)
+    yield from steps.describe_inputs(reference.samples, options)
+    trial = try_model(reference, reference.runner, saved, "rewritten", options.class_axes())
+    yield from steps.describe_device(reference, trial)
+    if basis.is_the_result_of(plan):
         message = (
             "The output is that same lowering. It loads and runs, and there is nothing to compare it with."
         )
-        evidence.warnings.append(Notice("unchecked", message))
+        yield Notice("unchecked", message)
         return
 
-    measure(evidence, baseline, saved, options, rounding_for(survey, plan), progress)
-    assert evidence.drift and evidence.device
-    evidence.drift = replace(evidence.drift, reference="exact lowering" if is_lowered else "original")
-    _note_fallback(evidence, plan)
-    if options.opt_level != "off" and (rebuilt := _fused_back(plan, saved, evidence.device)):
-        evidence.drift = replace(evidence.drift, fused_back=rebuilt)
-        kernels = " and ".join(rebuilt)
-        message = (
-            f"onnxruntime fused the rewritten nodes into {kernels}, so drift and latency are that kernel's."
-        )
-        try:
-            plain = Baseline(
-                baseline.model, replace(baseline.setup, opt_level="off"), baseline.samples, progress
-            )
-            plain.release()
-            evidence.drift = replace(evidence.drift, unoptimised=plain.trial(saved).outputs)
-            message += " Drift with optimisation off is given as well."
-        except CannotMeasure:
-            message += " With optimisation off, the models do not run."
-        evidence.warnings.append(Notice("fused-back", message))
-
-
-def rounding_for(survey: Survey, plan: Plan) -> gate.Rounding | None:
-    """The drift that is allowed without a limit, if every rewrite keeps its function."""
-    if any(each.error for each in plan.decisions):
-        return None
-    proto = survey.model.proto
-    types = {
-        *(each for site in survey.sites for each in site.types),
-        *(each.data_type for each in tensors(proto)),
-        *(each.type.tensor_type.elem_type for each in (*proto.graph.input, *proto.graph.output)),
-        *(node.attributes.get("to") for scope in survey.scopes for node in scope.nodes if node.op == "Cast"),
-    }
-    quantised = any(word in op for op in count_ops(proto)[0] for word in _QUANTISED)
-    return gate.rounding(sixteen_bit=bool(types & _SIXTEEN_BIT), quantised=quantised)
-
-
-def _is_the_lowering(survey: Survey, plan: Plan) -> bool:
-    lowering, ours = (
-        {each.root: each.expr for each in patches} for patches in (lowering_of(survey, plan), plan.patches)
+    yield (
+        drift := Drift(outputs=trial.outputs, reference="exact lowering" if basis.lowering else "original")
     )
-    return lowering == ours
+    check = None if asked_to_approximate else self_check(survey, plan, reference, trial, options)
+    yield (drift := replace(drift, sensitivity=check.sensitivity if check else None))
+    yield from gate.judge(trial.outputs, options, check)
+    yield from steps.note_quantisation(reference, trial)
+    yield from _note_fallback(plan, trial)
+    yield from steps.time_both(reference, trial, options)
+
+    if plan.patches:
+        try:
+            covered = coverage(reference, reference, changes_of(plan))
+        except CannotMeasure as obstacle:
+            yield _unexercised(
+                f"It is not known which sites ran. {obstacle}", not plan.keeps_functions, options
+            )
+        else:
+            yield covered
+            yield (drift := replace(drift, branches_not_run=covered.branches_not_run))
+            yield from _check_exercised(plan, covered, trial, options)
+        yield from look_behind_fusion(plan, reference, trial, drift, options)
 
 
-def _fused_back(plan: Plan, saved: Model, device: DeviceReport) -> dict[str, int]:
-    """The activation kernels that ran although the saved file spells them out."""
-    before, after = (Counter(device.kernels[side]) for side in ("original", "rewritten"))
-    in_file = Counter[str]()
-    for op, count in count_ops(saved.proto)[0].items():
-        in_file[bare(op)] += count
-
-    possible = Counter[str]()
-    for each in plan.rewritten:
-        result = each.expr and recognise(each.expr, 1e-9)
-        if result and (kernel := contrib_op(result)):
-            possible.update(["Gelu", "BiasGelu"] if bare(kernel.op) == "Gelu" else [bare(kernel.op)])
-    rebuilt = (after - in_file) & possible
-    if not rebuilt and before == after:
-        rebuilt = Counter(bare(each.site.found) for each in plan.rewritten if each.site.carrier)
-    return dict(rebuilt)
+def idle_approximations(plan: Plan, reference: Reference) -> list[str]:
+    """The sites whose function changes, and that no sample reaches."""
+    if plan.keeps_functions:
+        return []
+    ran = coverage(reference, reference, changes_of(plan)).ran
+    return [each.site.name for each in plan.rewritten if each.error and ran.get(each.site.name) is False]
 
 
-def _note_fallback(evidence: Evidence, plan: Plan) -> None:
-    """New nodes are named after their site: `site`, `site/Mul`, `site/Mul_1`."""
-    owners = evidence.on_cpu | {name.rpartition("/")[0] for name in evidence.on_cpu}
-    if fallen := [each.site.name for each in plan.rewritten if each.site.root.name in owners]:
-        assert evidence.device
-        message = f"{len(fallen)} of the rewritten sites ran on the CPU, not on {evidence.device.provider}"
-        evidence.warnings.append(Notice("cpu-fallback", f"{message}, first '{fallen[0]}'. Try another form."))
+def _check_exercised(plan: Plan, covered: Coverage, trial: Trial, options: Options) -> Iterator[Finding]:
+    idle = [each for each in plan.rewritten if covered.ran.get(each.site.name) is False]
+    if idle:
+        first = max(idle, key=lambda each: each.error)
+        others = f", nor {len(idle) - 1} more" if len(idle) > 1 else ""
+        changed = ", whose function changed" if first.error else ""
+        message = f"No sample reached the rewritten site '{first.site.name}'{changed}{others}."
+        advice = "Add samples that do with --inputs, or leave it with --skip."
+        yield _unexercised(f"{message} {advice}", bool(first.error), options)
+    elif not plan.keeps_functions:
+        yield from steps.note_branches(covered.branches_not_run)
+
+    ran_changed = any(each.error and each not in idle for each in plan.rewritten)
+    if ran_changed and all(each.departure < _INVISIBLE and not each.mismatch for each in trial.outputs):
+        message = "The function changed, and no output showed it on these samples. Others may drift."
+        yield Notice("unseen-change", message)
+
+
+def _unexercised(message: str, function_changed: bool, options: Options) -> Finding:
+    """A limit cannot be said to hold for a change that was never measured."""
+    if function_changed and options.drift_limits():
+        return Check("unexercised", "rewritten sites ran", "inconclusive", message)
+    return Notice("unexercised", message)
+
+
+def _note_fallback(plan: Plan, trial: Trial) -> Iterator[Notice]:
+    if not (on_cpu := trial.placement.on_cpu):
+        return
+    scopes = index_scopes(trial.model)
+    fallen = [
+        each.name
+        for each in changes_of(plan)
+        if any(node.name in on_cpu for node in each.nodes_in(scopes[each.scope]))
+    ]
+    if fallen:
+        message = (
+            f"{len(fallen)} of the rewritten sites ran on the CPU, not on {trial.runner.device.provider}"
+        )
+        yield Notice("cpu-fallback", f"{message}, first '{fallen[0]}'. Try another form.")

@@ -1,22 +1,14 @@
 """What a person needs to know of a result, as sections that the terminal, Markdown and HTML lay out."""
 
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from act_rewrite.report.text import cosine, counted, number, percent, printable, shortened
-from act_rewrite.result import DeviceReport, InputReport, OutputDrift, Result, Search, SiteReport
-
-_MOST_ROWS = 6
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    lines: Sequence[str] = ()
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
+from act_rewrite.report.drift import drift_section
+from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
+from act_rewrite.report.sites import sites_section
+from act_rewrite.report.text import counted, number, percent, printable, shortened
+from act_rewrite.result import DeviceReport, InputReport, Latency, Result, Search
 
 
 @dataclass(frozen=True)
@@ -33,8 +25,8 @@ class Summary:
 def summarise(result: Result, *, complete: bool = False) -> Summary:
     """With `complete`, every site and output has a row. Without, the summary fits one screen."""
     failures = [each.message for each in result.failures]
-    if len(failures) > _MOST_ROWS and not complete:
-        failures = [*failures[:_MOST_ROWS], f"And {len(failures) - _MOST_ROWS} more, which --verbose lists."]
+    if len(failures) > FEW_ROWS and not complete:
+        failures = [*failures[:FEW_ROWS], f"And {len(failures) - FEW_ROWS} more, which --verbose lists."]
     return Summary(
         verdict="" if result.command == "inspect" else result.verdict.upper(),
         headline=printable(_headline(result)),
@@ -46,7 +38,7 @@ def summarise(result: Result, *, complete: bool = False) -> Summary:
 
 def _tidy(section: Section, complete: bool) -> Section:
     rows, lines = section.rows, list(section.lines)
-    most = len(rows) if complete else 2 * _MOST_ROWS if section.title != "Drift" else _MOST_ROWS
+    most = len(rows) if complete else section.most_rows
     if len(rows) > most:
         lines.insert(0, f"and {len(rows) - most} more, which --verbose lists")
     tidy_rows = [[printable(shortened(cell)) for cell in row] for row in rows[:most]]
@@ -66,18 +58,16 @@ def _headline(result: Result) -> str:
 
 def _sections(result: Result, complete: bool) -> Iterator[Section]:
     if result.search:
-        yield _search(result.search)
-    yield _sites(result, complete)
-    if result.drift:
-        yield _drift(result.drift.outputs, result.drift.unoptimised or ())
-    yield _trace(result, complete)
-    if latency := result.latency:
-        verdict = "no measurable difference" if latency.verdict == "same" else latency.verdict
-        times = f"{number(latency.original_ms)} ms -> {number(latency.rewritten_ms)} ms"
-        interval = (
-            f"99% interval {latency.low:.3f} to {latency.high:.3f}, {len(latency.original_times_ms)} pairs"
+        yield _search(
+            result.search,
+            bool(result.folded_scales) or any(each.status == "rewritten" for each in result.sites),
         )
-        yield Section("Latency", [f"{verdict}: {times}, ratio {latency.ratio:.3f} ({interval})"])
+    yield sites_section(result, complete)
+    if result.drift:
+        yield drift_section(result.drift, result.inputs.samples if result.inputs else 1, complete)
+    yield _trace(result, complete)
+    if result.latency:
+        yield Section("Latency", [_latency(result.latency)])
     if result.inputs:
         yield Section("Inputs", [_inputs(result.inputs, complete)])
     if result.device:
@@ -88,55 +78,13 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
         yield Section("Seen", [f"not rewritten: {_tally(result.seen, complete)}"])
 
 
-def _sites(result: Result, complete: bool) -> Section:
-    def found(site: SiteReport) -> str:
-        settings = [site.function or "", *(f"{name}={value:.4g}" for name, value in site.parameters.items())]
-        details = ", ".join(each for each in settings if each and not each.endswith("=inf"))
-        return f"{site.found} ({details})" if details else site.found
-
-    def outcome(site: SiteReport) -> str:
-        if site.status != "rewritten":
-            return site.status if result.command == "rewrite" or site.reason else site.dtype or ""
-        change = "same function" if site.same_function else f"differs by up to {number(site.formula_error)}"
-        return f"{site.form}: {change}"
-
-    rows = [(site.activation, found(site), outcome(site)) for site in result.sites]
-    last = "type" if result.command == "inspect" else "becomes"
-    notes = [f"{counted(result.folded_scales, 'scale')} folded into BatchNormalization"] * bool(
-        result.folded_scales
-    )
-    reasons: dict[str, list[str]] = {}
-    for site in result.sites:
-        if site.reason:
-            reasons.setdefault(site.reason, []).append(site.name)
-    for reason, (first, *others) in list(reasons.items())[: None if complete else _MOST_ROWS]:
-        notes.append(f"skipped '{shortened(first)}'{f' and {len(others)} more' * bool(others)}: {reason}")
-
-    if complete or (result.command == "inspect" and len(rows) <= 2 * _MOST_ROWS):
-        named = [(site.name, *row) for site, row in zip(result.sites, rows, strict=True)]
-        return Section("Sites", notes, ("name", "activation", "found as", last), named)
-    if result.command == "inspect":
-        notes.append("--verbose names each site")
-    grouped = [(f"{count:,}", *row) for row, count in Counter(rows).items()]
-    return Section(
-        "Sites",
-        notes,
-        ("count", "activation", "found as", last),
-        sorted(grouped, key=lambda row: row[3] == "unchanged"),
-    )
-
-
-def _drift(outputs: Sequence[OutputDrift], unoptimised: Sequence[OutputDrift]) -> Section:
-    plain = {each.name: each for each in unoptimised}
-    rows = []
-    for output in sorted(
-        outputs, key=lambda each: (not (each.mismatch or each.new_nonfinite), -(each.rel_l2 or 0))
-    ):
-        for name, each in ((output.name, output), ("(optimisation off)", plain.get(output.name))):
-            if each:
-                figures = map(number, (each.max_abs, each.mean_abs, each.rel_l2))
-                rows.append((name, *figures, cosine(each.cosine), percent(each.top1)))
-    return Section("Drift", (), ("output", "max abs", "mean abs", "rel L2", "cosine", "top-1"), rows)
+def _latency(latency: Latency) -> str:
+    verdict: str = latency.verdict
+    if verdict == "same":
+        verdict = "no measurable difference" if latency.low <= 1 <= latency.high else "within 2%"
+    times = f"{number(latency.original_ms)} ms -> {number(latency.rewritten_ms)} ms"
+    interval = f"99% interval {latency.low:.3f} to {latency.high:.3f}, {len(latency.original_times_ms)} pairs"
+    return f"{verdict}: {times}, ratio {latency.ratio:.3f} ({interval})"
 
 
 def _trace(result: Result, complete: bool) -> Section:
@@ -146,10 +94,10 @@ def _trace(result: Result, complete: bool) -> Section:
         for name, each in traced
     ]
     lines = []
-    if len(rows) > 2 * _MOST_ROWS and not complete:
+    if len(rows) > MOST_ROWS and not complete:
         after = [each.rel_l2 or 0 for _, each in traced]
         growth = [now - before for before, now in zip([0, *after], after, strict=False)]
-        worst = sorted(sorted(range(len(rows)), key=lambda index: -growth[index])[: 2 * _MOST_ROWS])
+        worst = sorted(sorted(range(len(rows)), key=lambda index: -growth[index])[:MOST_ROWS])
         lines.append(f"the {len(worst)} of {len(rows)} sites at which drift grows most; --verbose lists all")
         rows = [rows[index] for index in worst]
     if result.trace and (hidden := sum(site.scope != "graph" for site in result.sites)):
@@ -162,7 +110,7 @@ def _trace(result: Result, complete: bool) -> Section:
     return Section("Trace", lines, ("site", "input range", "local error", "rel L2 after"), rows)
 
 
-def _search(search: Search) -> Section:
+def _search(search: Search, changed: bool) -> Section:
     shown = sorted(
         search.candidates, key=lambda each: (not each.chosen, each.label != "original", each.ratio or 1e9)
     )
@@ -175,15 +123,21 @@ def _search(search: Search) -> Section:
         )
         for each in shown
     ]
-    lines = [search.conclusion, f"To repeat it without a search: {shlex.join(search.reproduce)}"]
+    lines = [search.conclusion]
+    if changed:
+        lines.append(f"To repeat it without a search: {shlex.join(search.reproduce)}")
     return Section("Search", lines, ("candidate", "rel L2", "time", "outcome"), rows)
 
 
 def _inputs(inputs: InputReport, complete: bool) -> str:
     origin = f"generated from seed {inputs.seed}" if inputs.generated else f"from {inputs.source}"
+    if inputs.own_cache:
+        origin += ", with a cache from the model's first step"
     by_shape: dict[str, list[str]] = {}
     for name, shape in inputs.shapes.items():
-        by_shape.setdefault("x".join(map(str, shape)) or "scalar", []).append(shortened(name))
+        ends = inputs.shape_ranges.get(name) or [(size, size) for size in shape]
+        sizes = (str(low) if low == high else f"({low}-{high})" for low, high in ends)
+        by_shape.setdefault("x".join(sizes) or "scalar", []).append(shortened(name))
     shapes = [f"{_listed(names, complete, 3)} {shape}" for shape, names in by_shape.items()]
     return f"{counted(inputs.samples, 'sample')} {origin}: {'; '.join(shapes) or 'the model takes none'}"
 
@@ -206,9 +160,10 @@ def _device(device: DeviceReport, complete: bool) -> Iterator[str]:
 
 
 def _tally(counts: Mapping[str, int], complete: bool) -> str:
-    return _listed([f"{count} {shortened(name)}" for name, count in counts.items()], complete, 2 * _MOST_ROWS)
+    return _listed([f"{count} {shortened(name)}" for name, count in counts.items()], complete, MOST_ROWS)
 
 
 def _listed(items: Sequence[str], complete: bool, most: int) -> str:
     hidden = 0 if complete else max(0, len(items) - most)
-    return ", ".join(items[: len(items) - hidden]) + f" and {hidden} more" * bool(hidden)
+    shown = ", ".join(items[: len(items) - hidden])
+    return f"{shown} and {hidden} more" if hidden else shown

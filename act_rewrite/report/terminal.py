@@ -8,16 +8,22 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from act_rewrite.report.summary import Section, Summary
+from act_rewrite.report.section import Section
+from act_rewrite.report.summary import Summary
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "INCONCLUSIVE": "yellow", "UNCHECKED": "yellow"}
 _UNWRAPPED = 100_000
 _LONGEST_OP = 24  # words up to this length are not broken
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means a failed gate
+
+
 def console_for(stream: TextIO) -> Console:
     """Text in a pipe is not wrapped, so that a search of a log finds whole lines."""
-    console = Console(
+    console = _Console(
         file=stream, color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False
     )
     if not console.is_terminal:

@@ -6,19 +6,20 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
-from act_rewrite.catalog.figures import float16_overflow, gap
+from act_rewrite.catalog.figures import float16_overflow, gap, lost_at_nonfinite
 from act_rewrite.expr.evaluate import evaluate
 from act_rewrite.model.scope import Scope
 from act_rewrite.model.types import FLOATS, type_name
 from act_rewrite.result import Curve, Notice, SiteReport, SiteTrace
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import error_of
+from act_rewrite.rewriter.kernels import release_needed
 from act_rewrite.rewriter.plan import Decision, Plan
 from act_rewrite.rewriter.request import Request, matches
 from act_rewrite.rewriter.site import Site
 
 
-def site_report(decision: Decision, trace: SiteTrace | None = None) -> SiteReport:
+def site_report(decision: Decision, trace: SiteTrace | None = None, ran: bool | None = None) -> SiteReport:
     site, decided = decision.site, decision.form_name is not None and decision.reason is None
     return SiteReport(
         name=site.name,
@@ -36,13 +37,16 @@ def site_report(decision: Decision, trace: SiteTrace | None = None) -> SiteRepor
         same_function=not decision.error if decided else None,
         formula_error=decision.error if decided else None,
         trace=trace,
+        ran=ran,
     )
 
 
 def function_name(site: Site) -> str | None:
     """Which function a site computes, where its activation has more than one."""
-    own_forms = [form for form in site.activation.forms if not form.swap]
-    if site.match is None or not any(error_of(site.match, form) for form in own_forms):
+    if site.match is None:
+        return None
+    own_forms = [form for form in site.match.activation.forms if not form.swap]
+    if not any(error_of(site.match, form) for form in own_forms):
         return None
     return next(form.name for form in own_forms if not error_of(site.match, form))
 
@@ -60,7 +64,9 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
         each for each in plan.decisions if each.asked and each.reason and not request.excludes(each.site.name)
     ]
     for name, count in Counter(each.site.activation.name for each in stuck).items():
-        yield Notice("skipped", f"{count} {name} site{'s were' if count > 1 else ' was'} skipped.")
+        first = next(each for each in stuck if each.site.activation.name == name)
+        skipped = f"{count} {name} site{'s were' if count > 1 else ' was'} skipped."
+        yield Notice("skipped", f"{skipped} At '{first.site.name}' ({first.site.found}): {first.reason}.")
 
     yield from dict.fromkeys(notice for each in plan.rewritten for notice in _cautions(each))
 
@@ -71,9 +77,19 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
         yield Notice(
             "may-fuse-back", "A converter that runs after this step may fuse the nodes back into HardSwish."
         )
-    if any(each.site.found in ("Gelu", "HardSwish", "Mish", "Swish") for each in plan.rewritten):
+    newer_ops = (
+        each.site.found
+        for each in plan.rewritten
+        if each.site.found in ("Gelu", "HardSwish", "Mish", "Swish")
+    )
+    if request.avoided.among(newer_ops, opset):
         yield Notice(
             "opset-unchanged", f"Removing an op does not lower the opset: the model still declares {opset}."
+        )
+    if release := release_needed(plan.patches):
+        yield Notice(
+            "needs-onnxruntime",
+            f"The saved model needs onnxruntime {release} or later, for HardSwish in FusedConv.",
         )
     if request.fold_scales and not plan.folds:
         yield Notice(
@@ -83,13 +99,17 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
 
 def _cautions(decision: Decision) -> Iterator[Notice]:
     site, form, expr = decision.site, decision.form, decision.expr
-    if not (form and expr and site.match):
+    if not (expr and site.match):
         return
-    subject = f"The {site.activation.name} form '{form.name}'"
+    subject = f"The {site.activation.name} form '{decision.form_name}'"
+    if expr is not site.spelling and (departure := lost_at_nonfinite(expr, site.spelling)):
+        yield Notice("nonfinite-input", f"{subject} {departure}. That matters if the old nodes were a guard.")
+    if not form:
+        return
     if form.caution:
         yield Notice("needs-retraining" if form.swap else "risky-form", f"{subject} {form.caution}.")
     if TensorProto.FLOAT16 in site.types and expr is not site.spelling:
-        start = float16_overflow(expr, site.match.written_as(site.activation.forms[0]))
+        start = float16_overflow(expr, site.match.written_as(site.match.activation.forms[0]))
         if start is not None:
             yield Notice(
                 "float16-overflow",

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from act_rewrite.expr.tree import Expr, bare, nodes, ops
 from act_rewrite.model.opsets import first_opset, schema
@@ -47,7 +47,7 @@ class Patch:
 @lru_cache(maxsize=1024)
 def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
     for node in nodes(expr):
-        needs_constants = node.is_constant or node.op == ("Clip" if opset >= 11 else "Gemm")
+        needs_constants = node.op in ("constant", "reference", "Clip" if opset >= 11 else "Gemm")
         if needs_constants and len(types) != 1 and not schema("CastLike", opset):
             return "its float type is not known, and constants of an unknown type need opset 15"
         if not node.args or node.op == "output" or "." in node.op:
@@ -65,7 +65,9 @@ def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
                 f"{opset}"
             )
         # The first input of Where is its condition, and the second of Reshape a shape.
-        formals = definition.inputs[node.op == "Where" : 1 if node.op == "Reshape" else len(node.args)]
+        formals = definition.inputs[
+            1 if node.op == "Where" else 0 : 1 if node.op == "Reshape" else len(node.args)
+        ]
         for each in sorted(types):
             if any(
                 f"tensor({TensorProto.DataType.Name(each).lower()})" not in formal.types for formal in formals
@@ -108,6 +110,8 @@ class Emitter:
                 values[expr] = [patch.inputs[expr.attributes["index"]]]
             elif expr.op == "output":
                 values[expr] = [values[expr.args[0]][expr.attributes["index"]]]
+            elif expr.op == "reference":
+                values[expr] = [self._reference(patch, expr.attributes["name"])]
             elif expr.is_constant:
                 values[expr] = [self._float(patch, expr.value, expr.attributes["shape"])]
             else:
@@ -155,6 +159,17 @@ class Emitter:
         widest = TensorProto.DOUBLE if TensorProto.DOUBLE in patch.types else TensorProto.FLOAT
         inputs = [self._constant(widest, value, shape), patch.inputs[0]]
         return self._node(f"{patch.root.name}/CastLike", "CastLike", inputs, {})[0]
+
+    def _reference(self, patch: Patch, attribute: str) -> str:
+        (value,) = self._node(f"{patch.root.name}/{attribute}", "Constant", [], {})
+        self._emitted[-1].attribute.add(
+            name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute
+        )
+        if patch.types == {TensorProto.FLOAT}:
+            return value
+        if len(patch.types) == 1:
+            return self._node(f"{patch.root.name}/Cast", "Cast", [value], {"to": min(patch.types)})[0]
+        return self._node(f"{patch.root.name}/CastLike", "CastLike", [value, patch.inputs[0]], {})[0]
 
     def _constant(self, element_type: int, value: float, shape: tuple[int, ...]) -> str:
         key = (element_type, value, shape)

@@ -7,15 +7,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
+from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.activation import Activation, Form
+from act_rewrite.catalog.figures import keeps_bounds
 from act_rewrite.catalog.recognise import Match, NearMiss, near_miss, owner_of, recognise
-from act_rewrite.expr.tree import Expr, X, bare, ops, substitute
+from act_rewrite.expr.tree import Expr, X, bare, call, ops, substitute, times
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Node, Scope, index_scopes
-from act_rewrite.model.types import FLOATS, Types
+from act_rewrite.model.types import FLOATS, Types, precisions
+from act_rewrite.model.walk import callee, function_id
 from act_rewrite.rewriter.carriers import is_carrier, split
 from act_rewrite.rewriter.lift import CONVERSIONS, Lifter, Region
-from act_rewrite.rewriter.scalars import Scalars, step_of
+from act_rewrite.rewriter.references import with_references
+from act_rewrite.rewriter.scalars import Scalars, epsilon_of
 from act_rewrite.rewriter.site import Refusal, Site
 
 # People type 1.41421 and 3.14159, and a coefficient may be the product of three rounded constants.
@@ -46,14 +50,12 @@ def survey(model: Model) -> Survey:
     types, scalars = Types(scopes), Scalars()
     sites = [site for scope in scopes for site in _Finder(scope, types, scalars).sites()]
     in_a_site = {node for site in sites for node in site.nodes}
-    functions = {(function.domain, function.name) for function in model.proto.functions}
+    functions = set(map(function_id, model.proto.functions))
     seen = Counter(
         node.op
         for scope in scopes
         for node in scope.nodes
-        if node not in in_a_site
-        and _holds_an_activation(node)
-        and (node.proto.domain, node.proto.op_type) not in functions
+        if node not in in_a_site and _holds_an_activation(node) and callee(node.proto) not in functions
     )
     return Survey(model, scopes, types, scalars, list(_named_apart(sites)), dict(seen.most_common()))
 
@@ -115,7 +117,12 @@ class _Finder:
                 if self._scalars.read(self._scope, node.input(0)):
                     continue  # arithmetic on a constant, such as Sqrt(2)
                 reason = "its parameters are not constants that define this activation"
-                sites.append(self._bare(node, activation, reason))
+                is_callers = node.refers_to_caller and node.op in COMPOSITES
+                sites.append(
+                    self._set_by_caller(node, activation)
+                    if is_callers
+                    else self._bare(node, activation, reason)
+                )
         floats = (site for site in sites if site.types & FLOATS or not site.types)
         return sorted(floats, key=lambda site: site.root.position)
 
@@ -129,6 +136,8 @@ class _Finder:
                 continue
             tolerance = _tolerance(self._types_of(region).union(*(each.types for each in region.constants)))
             match = recognise(region.expr, tolerance)
+            if match and not self._keeps_bounds(region, match):
+                continue  # a guard makes it another function, and is a site of its own
             if match is None:
                 if miss := near_miss(region.expr, tolerance):
                     self._missed.append(_Missed(region, miss))
@@ -143,6 +152,10 @@ class _Finder:
                 self._found[root] = found = _Found(region, match)
                 if found.is_final:
                     return
+
+    def _keeps_bounds(self, region: Region, match: Match) -> bool:
+        function = times(match.function, match.scale)
+        return all(keeps_bounds(region.expr, function, each) for each in precisions(self._types_of(region)))
 
     def _winners(self) -> Iterator[_Found]:
         nearly_whole = {cut for each in self._missed if each.miss.gap < math.inf for cut in each.region.cuts}
@@ -204,6 +217,18 @@ class _Finder:
             types=self._types.element_types(self._scope, node.outputs[0]),
         )
 
+    def _set_by_caller(self, node: Node, activation: Activation) -> Site:
+        """Its parameters differ from call to call, so its definition is the one form that it can take."""
+        try:
+            formula = with_references(node, self._scope)
+        except Refusal as refusal:
+            return self._bare(node, activation, str(refusal))
+        form = Form("exact", lambda _: formula, "the definition")
+        match = Match(Activation(activation.name, (form,)), {}, formula)
+        return replace(
+            self._bare(node, activation, None), match=match, spelling=call(node.op, X, meaning=formula)
+        )
+
     def _carrier(self, node: Node) -> Site:
         try:
             inner, carrier = split(node, partial(self._types.rank, self._scope))
@@ -217,7 +242,7 @@ class _Finder:
 
 
 def _tolerance(types: frozenset[int]) -> float:
-    return max(_TYPED_TOLERANCE, _ROUNDING_STEPS * step_of(types))
+    return max(_TYPED_TOLERANCE, _ROUNDING_STEPS * epsilon_of(types))
 
 
 @lru_cache(maxsize=256)

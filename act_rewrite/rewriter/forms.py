@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.activation import Form
+from act_rewrite.catalog.figures import lost_in
 from act_rewrite.catalog.recognise import Match
 from act_rewrite.expr.tree import Expr, X, call, constant, nodes, ops, same_nodes, substitute, times
 from act_rewrite.model.opsets import schema
-from act_rewrite.model.types import Types
+from act_rewrite.model.types import Types, precisions
 from act_rewrite.rewriter.emit import Patch
 from act_rewrite.rewriter.request import Avoided
-from act_rewrite.rewriter.scalars import step_of
+from act_rewrite.rewriter.scalars import epsilon_of
 from act_rewrite.rewriter.site import Refusal, Site
 
 
@@ -32,6 +33,8 @@ def named(site: Site, match: Match, name: str, types: Types) -> Choice:
     if name == "exact":
         forms = [form for form in forms if COMPOSITES.keys().isdisjoint(ops(match.written_as(form)))]
         forms.sort(key=lambda form: not form.exact)
+    if not forms and site.root.refers_to_caller:
+        raise Refusal("its parameters are set by the caller of its function, so only `exact` can be written")
     if not forms:
         raise Refusal(f"no {'standard' if name == 'op' else name} op computes this site's function")
     return _first_that_fits(site, match, forms, types)
@@ -55,13 +58,14 @@ def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice
         ),
     )
     blockers: dict[str, None] = {}
-    for choice in _that_fit(site, match, forms, types, []):
+    refusals: list[Refusal] = []
+    for choice in _that_fit(site, match, forms, types, refusals):
         blocking = avoided.among(choice.patch.ops if choice.patch else ops(choice.expr), site.scope.opset)
         if not blocking:
             return choice
         blockers |= dict.fromkeys(blocking)
     if not blockers:
-        return _first_that_fits(site, match, forms, types)
+        raise refusals[0]
     raise Refusal(f"every form of {match.activation.name} that fits here needs {' or '.join(blockers)}")
 
 
@@ -80,7 +84,7 @@ def is_standard_inside(site: Site) -> bool:
     return site.carrier is not None and all(schema(op, site.scope.opset) for op in ops(site.spelling))
 
 
-def finish(site: Site, match: Match, expr: Expr) -> Expr:
+def scaled_and_ranked(site: Site, match: Match, expr: Expr) -> Expr:
     """`expr` with the leftover scale and the broadcasting that the site's own constants gave it."""
     expr = times(expr, match.scale)
     if not site.least_rank:
@@ -93,7 +97,7 @@ def finish(site: Site, match: Match, expr: Expr) -> Expr:
 
 
 def patch_for(site: Site, match: Match, expr: Expr, rank: int | None = None) -> Patch:
-    expr = finish(site, match, expr)
+    expr = scaled_and_ranked(site, match, expr)
     if site.carrier:
         expr = substitute(expr, X, site.carrier.before)
         expr = site.carrier.factor * expr if site.carrier.factor else expr
@@ -126,11 +130,22 @@ def _that_fit(
     for form in forms:
         expr = match.written_as(form)
         try:
+            _require_precision(site, match, form)
             patch = patch_for(site, match, *_with_known_axes(site, match, form, types))
         except Refusal as refusal:
             refusals.append(refusal)
         else:
             yield Choice(form, expr, None if _already_is(site, form, expr) else patch)
+
+
+def _require_precision(site: Site, match: Match, form: Form) -> None:
+    """A form that holds on paper may not in the site's type, with the site's parameters."""
+    expr = match.written_as(form)
+    if not match.parameters or form.caution or _already_is(site, form, expr):
+        return
+    for precision in precisions(site.types):
+        if departure := lost_in(precision, expr, match.function):
+            raise Refusal(f"in {precision}, the form '{form.name}' {departure}")
 
 
 def _already_is(site: Site, form: Form, expr: Expr) -> bool:
@@ -141,5 +156,5 @@ def _already_is(site: Site, form: Form, expr: Expr) -> bool:
         return False  # such as Sum, which is lifted as Add
     # Attributes are float32 whatever the tensor's type.
     has_attributes = any(node.meaning and node.attributes for node in nodes(expr))
-    step = max(step_of(site.types), step_of(set()) if has_attributes else 0)
+    step = max(epsilon_of(site.types), epsilon_of(set()) if has_attributes else 0)
     return same_nodes(site.spelling, expr, 2 * step)

@@ -8,12 +8,13 @@ from onnx import TensorProto
 
 from act_rewrite.catalog.gelu import ContribGelu, FastGelu
 from act_rewrite.catalog.recognise import Match
-from act_rewrite.expr.tree import Expr, argument, call
+from act_rewrite.expr.tree import Expr, argument, call, constant
 from act_rewrite.model.scope import Node
 from act_rewrite.model.types import Types, type_name
 from act_rewrite.rewriter.carriers import PARAMETERS, layer_attributes
 from act_rewrite.rewriter.emit import Patch
-from act_rewrite.rewriter.forms import contrib_op, finish, patch_for
+from act_rewrite.rewriter.forms import contrib_op, patch_for, scaled_and_ranked
+from act_rewrite.rewriter.kernels import FUSED_CONV, FUSED_GEMM, Kernels
 from act_rewrite.rewriter.site import Refusal, Site
 
 # What onnxruntime has kernels for.
@@ -28,7 +29,7 @@ _IN_CONV = _IN_GEMM | {"hardswish": "HardSwish", "hardtanh": "Clip"}
 _WITH_BIAS = {ContribGelu.op: "com.microsoft.BiasGelu", FastGelu.op: FastGelu.op}
 _TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16}
 
-_ALREADY_FUSED = {"com.microsoft.FusedConv": "Conv", "com.microsoft.FusedGemm": "Gemm"}
+_ALREADY_FUSED = {FUSED_CONV: "Conv", FUSED_GEMM: "Gemm"}
 _LARGEST = float(np.finfo(np.float32).max)
 
 FUSIBLE = frozenset({*_IN_CONV, "gelu", "silu"})
@@ -41,19 +42,23 @@ class _Layer:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-def fuse(site: Site, own: Match, wanted: Match, types: Types) -> Patch | None:
+def fuse(site: Site, own: Match, wanted: Match, types: Types, kernels: Kernels) -> Patch | None:
     """The fused op that computes `wanted` at a site that computes `own`, or None if there is no pair."""
     name = wanted.activation.name
     if name in ("gelu", "silu"):
         patch = _gelu_or_silu(site, own, wanted, types)
     elif name in _IN_CONV and (layer := _layer_before(site, types)):
-        patch = _patch(site, own, _fused_layer(layer, wanted), layer.inputs)
+        patch = _patch(
+            site, own, _fused_layer(layer, wanted, _operands(site, layer, types, kernels)), layer.inputs
+        )
     else:
         return None
     if patch and not (site.types and site.types <= _TYPES):
         raise Refusal(
             f"onnxruntime has no fused kernel for {', '.join(map(type_name, site.types)) or 'its type'}"
         )
+    if patch and (reason := kernels.lack(patch)):
+        raise Refusal(reason)
     return patch
 
 
@@ -115,7 +120,7 @@ def _layer_before(site: Site, types: Types) -> _Layer | None:
         raise Refusal(f"a {last.op} node stands between it and the {layers[0].op}")
     _require_sole_reader(site, last, site.nodes)
     _require_sole_reader(site, layers[0], (last,))
-    addend = last.inputs[last.inputs[0] in layers[0].outputs]
+    addend = last.inputs[1 if last.inputs[0] in layers[0].outputs else 0]
     if addend in layers[0].outputs:
         raise Refusal(f"the {layers[0].op}'s result is added to itself")
     return _layer(site, layers[0], addend, types)
@@ -141,7 +146,19 @@ def _layer(site: Site, node: Node, addend: str | None, types: Types) -> _Layer:
     return _Layer("Conv", (*map(node.input, range(3)), addend), node.attributes)
 
 
-def _fused_layer(layer: _Layer, wanted: Match) -> Expr:
+def _operands(site: Site, layer: _Layer, types: Types, kernels: Kernels) -> list[Expr]:
+    """CUDA's FusedConv reads its bias whenever it is given Z, so a Conv that has none gets one of zeros."""
+    operands = [argument(index) for index in range(len(layer.inputs))]
+    if len(layer.inputs) == 4 and not layer.inputs[2]:
+        channels, *_ = types.shape(site.scope, layer.inputs[1]) or [None]
+        if isinstance(channels, int):
+            operands[2] = constant(0, (channels,))
+        elif kernels.on_cuda:
+            raise Refusal("CUDA's FusedConv needs a bias beside Z, and the number of channels is not known")
+    return operands
+
+
+def _fused_layer(layer: _Layer, wanted: Match, operands: list[Expr]) -> Expr:
     name = wanted.activation.name
     if layer.op == "Gemm" and name not in _IN_GEMM:
         raise Refusal(f"onnxruntime's FusedGemm has no {name} kernel")
@@ -152,9 +169,8 @@ def _fused_layer(layer: _Layer, wanted: Match) -> Expr:
     settings: dict[str, Any] = {f"activation_{each}": value for each, value in values.items()}
     if layer.op == "Conv":
         settings = {"activation_params": tuple(values.values())}
-    arguments = map(argument, range(len(layer.inputs)))
     return call(
-        f"com.microsoft.Fused{layer.op}", *arguments, **{**layer.attributes, "activation": op, **settings}
+        f"com.microsoft.Fused{layer.op}", *operands, **{**layer.attributes, "activation": op, **settings}
     )
 
 
@@ -165,4 +181,4 @@ def _require_sole_reader(site: Site, node: Node, readers: tuple[Node, ...]) -> N
 
 
 def _patch(site: Site, own: Match, expr: Expr, inputs: tuple[str, ...]) -> Patch:
-    return Patch(site.scope, site.root, finish(site, own, expr), inputs, site.types)
+    return Patch(site.scope, site.root, scaled_and_ranked(site, own, expr), inputs, site.types)

@@ -16,7 +16,6 @@ from act_rewrite.rewriter.scalars import Scalar, Scalars
 
 MAX_REGION = 40
 _MAX_CUTS = 10
-_FLOAT32_MAX = 3.4e38  # how "no bound" is written
 
 _UNARY = {
     "Identity",
@@ -101,7 +100,7 @@ class Lifter:
             if len(frontier) == 1:
                 yield self._region(steps, min(frontier), tuple(cuts))
             made_here = (producers[name] for name in frontier if name in producers)
-            node = max(made_here, key=lambda each: each.rank, default=None)
+            node = max(made_here, key=lambda each: each.turn, default=None)
             if node and len(frontier) == 1:
                 cuts.append(node)
 
@@ -169,8 +168,7 @@ class Lifter:
                 bounds[index], doubt = bound.value, doubt or bound.doubt
         if not all(isinstance(each, float) and not math.isnan(each) for each in bounds):
             return None
-        low, high = (each if abs(each) < _FLOAT32_MAX else math.copysign(math.inf, each) for each in bounds)
-        return Step(partial(clip, low=low, high=high), node.inputs[:1], doubt)
+        return Step(partial(clip, low=bounds[0], high=bounds[1]), node.inputs[:1], doubt)
 
     def _axis(self, node: Node) -> int | None:
         """The Softmax `axis` that a node works along. Below opset 13 that means all axes from it on."""

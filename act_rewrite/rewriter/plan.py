@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from act_rewrite.catalog import ACTIVATIONS
 from act_rewrite.catalog.activation import Form
 from act_rewrite.catalog.recognise import Match, recognise
-from act_rewrite.expr.tree import Expr, ops
+from act_rewrite.expr.tree import Expr, nodes, ops
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.types import Types
 from act_rewrite.result import Status
@@ -59,6 +59,10 @@ class Plan:
         return [each for each in self.decisions if each.patch]
 
     @property
+    def keeps_functions(self) -> bool:
+        return not any(each.error for each in self.decisions)
+
+    @property
     def patches(self) -> list[Patch]:
         return [*(each.patch for each in self.decisions if each.patch), *self.folds]
 
@@ -88,13 +92,26 @@ def ops_of(site: Site) -> list[str]:
     return list(dict.fromkeys([*(node.op for node in reversed(site.nodes)), *inside]))
 
 
+def ops_with_fused(expr: Expr) -> list[str]:
+    """The ops of an expression, with the activations that are fused into them."""
+    return [
+        *ops(expr),
+        *(node.attributes["activation"] for node in nodes(expr) if "activation" in node.attributes),
+    ]
+
+
 def _decide(site: Site, request: Request, types: Types) -> Decision:
     opset = site.scope.opset
     named = request.site_forms.get(site.name) or request.forms.get(site.activation.name)
     avoid = bool(request.avoided.among(ops_of(site), opset))
     lower = request.portable and not all(schema(node.op, opset) for node in site.nodes)
     asked = bool(named or avoid or lower)
-    may_fuse = request.fuse and named != "keep" and (asked or site.activation.name in FUSIBLE)
+    may_fuse = (
+        request.fuse
+        and named != "keep"
+        and not site.root.refers_to_caller
+        and (asked or site.activation.name in FUSIBLE)
+    )
 
     if site.match is None:
         return Decision(site, named, reason=site.obstacle, asked=asked)
@@ -126,8 +143,8 @@ def _fused(decision: Decision, own: Match, request: Request, types: Types) -> De
     if site.carrier and not decision.asked:
         return replace(decision, form_name="fused", asked=True)
     try:
-        patch = wanted and fuse(site, own, wanted, types)
-        if patch and (blocking := request.avoided.among(patch.ops, site.scope.opset)):
+        patch = wanted and fuse(site, own, wanted, types, request.kernels)
+        if patch and (blocking := request.avoided.among(ops_with_fused(patch.expr), site.scope.opset)):
             raise Refusal(f"{blocking[0]} is to be avoided")
     except Refusal:
         if decision.asked:

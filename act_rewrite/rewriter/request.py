@@ -1,7 +1,7 @@
 """A selection with its names checked and resolved."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from act_rewrite.catalog import COMPOSITES, activation_named, form_named
@@ -12,6 +12,7 @@ from act_rewrite.names import fold, unknown
 from act_rewrite.options import Selection
 from act_rewrite.rewriter.carriers import CARRIERS
 from act_rewrite.rewriter.find import Survey
+from act_rewrite.rewriter.kernels import Kernels
 
 EVERY_FOREIGN_OP = "contrib"
 
@@ -39,6 +40,8 @@ class Request:
     portable: bool = False
     avoided: Avoided = Avoided()
     fuse: bool = False
+    kernels: Kernels = field(default_factory=Kernels)
+    """What `fuse` may write."""
     fold_scales: bool = False
     searching: bool = False
     """Whether every activation is of interest, even one that is left as it is."""
@@ -68,7 +71,9 @@ def resolve_forms(selection: Selection) -> dict[str, str]:
     return forms
 
 
-def resolve(selection: Selection, survey: Survey, runtime_ops: OpLister, *, searching: bool) -> Request:
+def resolve(
+    selection: Selection, survey: Survey, runtime_ops: OpLister, kernels: Kernels, *, searching: bool
+) -> Request:
     """`runtime_ops` is slow, and is called only for an avoided op that nothing else knows."""
     forms, avoided = resolve_forms(selection), _avoided(selection.avoid, survey, runtime_ops)
     if selection.fuse and (selection.portable or EVERY_FOREIGN_OP in avoided.names):
@@ -88,6 +93,7 @@ def resolve(selection: Selection, survey: Survey, runtime_ops: OpLister, *, sear
         portable=selection.portable or not chose,
         avoided=avoided,
         fuse=selection.fuse,
+        kernels=kernels,
         fold_scales=selection.fold_scales,
         searching=searching,
         only=tuple(selection.only),

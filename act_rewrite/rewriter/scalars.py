@@ -23,7 +23,7 @@ _STEPS: dict[int, float] = {
 }
 
 
-def step_of(types: frozenset[int] | set[int]) -> float:
+def epsilon_of(types: frozenset[int] | set[int]) -> float:
     """The relative distance between neighbouring numbers in the coarsest of `types`."""
     return max((_STEPS[each] for each in types if each in _STEPS), default=_STEPS[TensorProto.FLOAT])
 

@@ -143,12 +143,6 @@ def test_no_verify_never_imports_onnxruntime():
     assert {"onnx", "onnxruntime"} & set(modules.split()) == {"onnx"}
 
 
-def test_telemetry_is_off_before_onnxruntime_is_imported():
-    stand_in = "import os; print('at import:', os.environ.get('ORT_DISABLE_TELEMETRY'))"
-    Path("onnxruntime.py").write_text(stand_in)
-    assert "at import: 1" in output_of("from act_rewrite.measure.runtime import onnxruntime; onnxruntime()")
-
-
 def on_a_terminal(**environment):
     reader, writer = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | environment

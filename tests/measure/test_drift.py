@@ -3,21 +3,27 @@ import math
 import numpy as np
 import pytest
 
-from act_rewrite.measure.drift import drift
+from act_rewrite.measure.drift.tally import Tally
 from tests.helpers import noise
 
 NAN, INF = math.nan, math.inf
 
 
-def of(a, b):
-    (output,) = drift([{"y": a}], [{"y": b}])
-    return output
+def over(expected, actual, **settings):
+    tally = Tally("y", **settings)
+    for a, b in zip(expected, actual, strict=True):
+        tally.add(a, b)
+    return tally.result()
+
+
+def of(a, b, **settings):
+    return over([a], [b], **settings)
 
 
 def test_figures_are_pooled_over_samples():
     a = noise(4, 6, 9)
     b = a + noise(4, 6, 9, seed=1) / 4
-    (output,) = drift([{"y": each} for each in a], [{"y": each} for each in b])
+    output = over(a, b)
     norm, gap = np.linalg.norm, np.abs(a - b)
     assert (output.max_abs, output.mean_abs, output.rel_l2, output.cosine, output.top1) == pytest.approx(
         (

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from act_rewrite.gate import check_latency
+from act_rewrite.gate.limits import check_latency
 from act_rewrite.measure.latency import Race, median_interval
 
 
@@ -26,7 +26,13 @@ class Machine:
             )
             self.calls.append(name)
 
-        return run
+        def timer(repeats):
+            start = self.now
+            for _ in range(repeats):
+                run()
+            return self.now - start
+
+        return timer
 
     def race(self, first, second, seconds=3):
         return Race(self.work("a", first), self.work("b", second), lambda: self.now).run(seconds)

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from act_rewrite.measure.baseline import Baseline
 from act_rewrite.measure.latency import Race
 from act_rewrite.model.opsets import count_ops
 from tests.helpers import ERF_GELU, MOBILENET, build, cli, measured, ops
@@ -20,16 +19,19 @@ def prices(monkeypatch):
     """Milliseconds for each node of an op. The rest of a model takes 10."""
     table, now = {}, [0.0]
 
-    def work(model):
-        def run():
-            now[0] += (10 + sum(table.get(op, 0) * n for op, n in count_ops(model.proto)[0].items())) / 1000
+    def timer(model):
+        def time(repeats):
+            each = 10 + sum(table.get(op, 0) * n for op, n in count_ops(model.proto)[0].items())
+            now[0] += (seconds := repeats * each / 1000)
+            return seconds
 
-        return run
+        return time
 
-    def race(self, trial, against=None):
-        return Race(work((against or self).model), work(trial.model), lambda: now[0])
+    def race(reference, first, second):
+        return Race(timer(first.model), timer(second.model), lambda: now[0])
 
-    monkeypatch.setattr(Baseline, "race", race)
+    monkeypatch.setattr("act_rewrite.pipeline.steps.race", race)
+    monkeypatch.setattr("act_rewrite.pipeline.search.ladder.race", race)
     return table
 
 

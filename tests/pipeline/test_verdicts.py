@@ -1,16 +1,12 @@
 """The gate, on real runs."""
 
 import re
-import weakref
 
 import numpy as np
 import pytest
 
 import act_rewrite
-from act_rewrite.measure.session import Session
 from tests.helpers import ERF_GELU, FAST_GELU, TRANSFORMER, build, cli, codes, compared, measured, noise
-
-AMPLIFIED = "g = com.microsoft.Gelu(x) m = Mul(g, 1e7) y = Sin(m)"
 
 
 def blocks():
@@ -51,22 +47,6 @@ def test_a_limit_for_one_output_wins_over_the_general_one():
 def test_an_approximation_without_a_limit_passes_and_says_so():
     result = measured(build(FAST_GELU), gelu="sigmoid")
     assert (result.verdict, "no-limit" in codes(result.warnings)) == ("pass", True)
-
-
-def test_a_respelling_checks_itself_unless_a_limit_is_given():
-    nodes = AMPLIFIED.replace("Gelu", "FastGelu")
-    assert codes(measured(build(nodes), gelu="logistic").failures) == ["self-check"]
-    assert measured(build(nodes), gelu="logistic", max_abs=2).verdict == "pass"
-
-
-def test_on_a_quantised_model_the_self_check_only_warns():
-    nodes = (
-        AMPLIFIED.replace("Gelu", "FastGelu").replace("y =", "s =")
-        + " q, k, z = DynamicQuantizeLinear(s) y = DequantizeLinear(q, k, z)"
-    )
-    result = measured(build(nodes), gelu="logistic")
-    assert result.verdict == "pass"
-    assert {"self-check", "dynamic-quantisation"} <= set(codes(result.warnings))
 
 
 def test_a_new_nan_fails_without_any_limit():
@@ -148,17 +128,19 @@ def test_random_ops_draw_alike_and_the_saved_file_has_no_seed():
     assert compared(model, model).drift.outputs[0].max_abs == 0
 
 
-def test_a_drift_only_run_holds_one_model_at_a_time(monkeypatch):
-    alive, most, opening = weakref.WeakSet(), [], Session.__init__
+@pytest.mark.parametrize(
+    ("options", "most"), [({}, 1), ({"latency": True, "auto": True, "time_budget": 1}, 2)]
+)
+def test_a_run_holds_one_model_at_a_time_and_two_to_time_them(options, most, shared_worker, monkeypatch):
+    held, call = [], shared_worker.call
 
-    def counting(self, *arguments, **keywords):
-        alive.add(self)
-        most.append(len(alive))
-        opening(self, *arguments, **keywords)
+    def counting(*arguments, **keywords):
+        held.append(len(shared_worker.loaded))
+        return call(*arguments, **keywords)
 
-    monkeypatch.setattr(Session, "__init__", counting)
-    measured(TRANSFORMER, output="out.onnx")
-    assert most == [1, 1, 1, 1]
+    monkeypatch.setattr(shared_worker, "call", counting)
+    assert measured(TRANSFORMER, gelu="tanh", dry_run=True, **options).drift.fused_back
+    assert max(held) == most
 
 
 def test_compare_pairs_values_by_name_or_else_by_position():

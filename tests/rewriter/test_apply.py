@@ -103,12 +103,6 @@ def test_a_function_called_with_one_type_gets_plain_constants():
     close(run(output, X.astype(np.float16)), TANH_OF_X, 1e-3)
 
 
-def test_an_attribute_set_by_the_caller_is_not_guessed():
-    function = """<domain: "local", opset_import: ["com.microsoft": 1]>
-                  F <k> (a) => (b) { b = com.microsoft.QuickGelu<alpha: float = @k>(a) }"""
-    assert edit(build("y = local.F<k = 1.0>(x)", functions=function)).sites[0].status == "skipped"
-
-
 def test_contrib_is_imported_where_it_is_written():
     function = '<domain: "local", opset_import: ["": 17]> F (a) => (b) { s = Sigmoid(a) b = Mul(a, s) }'
     saved = onnx.load(edited(build("y = local.F(x)", functions=function), forms={"silu": "contrib"}))

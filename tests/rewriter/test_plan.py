@@ -104,7 +104,7 @@ def test_the_reference_is_what_the_model_computes_now(nodes, form, error):
         ("y = LogSoftmax(x)", "float", {"log-softmax": "softmax"}, ["risky-form"]),
         ("y = Softplus(x)", "float16", {"softplus": "threshold"}, ["float16-overflow"]),
         ("y = Softplus(x)", "float", {"softplus": "threshold"}, []),
-        ("y = HardSwish(x)", "float", {"hardswish": "clip"}, ["may-fuse-back", "opset-unchanged"]),
+        ("y = HardSwish(x)", "float", {"hardswish": "clip"}, ["may-fuse-back"]),
     ],
 )
 def test_risks_are_warned_of(nodes, dtype, forms, warnings):

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from act_rewrite.measure.inputs.spec import Input
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import Types
+from act_rewrite.model.walk import callee, function_id
 
 _MAX_READERS = 500
 
@@ -82,6 +83,8 @@ class Clues:
     """Values from 0 up to this are valid indices."""
     expected: int | None = None
     """The value that a lone integer is tested for, such as a sample rate."""
+    thresholds: tuple[float, ...] = ()
+    """Every number that a lone value is compared with."""
     sizes: dict[int, int] = field(default_factory=dict)
     """Axes whose size is dictated by weights. The last axis is -1."""
     rank: int | None = None
@@ -95,13 +98,11 @@ class _Reader(NamedTuple):
     """What has been added to the input's values on the way."""
 
 
-class Detective:
+class ClueFinder:
     def __init__(self, scopes: Sequence[Scope]) -> None:
         self._main, self._types = scopes[0], Types(scopes)
         self._functions = {
-            (scope.function.domain, scope.function.name): scope
-            for scope in scopes
-            if scope.function and not scope.parent
+            function_id(scope.function): scope for scope in scopes if scope.function and not scope.parent
         }
         self._children: dict[Scope | None, list[Scope]] = {}
         for scope in scopes:
@@ -118,6 +119,11 @@ class Detective:
             if each.shape in ((), (1,)):
                 tested = (self._other_ints(reader) for reader in readers if reader.node.op == "Equal")
                 clues.expected = next((values[0] for values in tested if len(values) == 1), None)
+        if each.shape in ((), (1,)):
+            compared = (reader for reader in readers if reader.node.op in ("Equal", *_COMPARISONS))
+            clues.thresholds = tuple(
+                dict.fromkeys(value for one in compared for value in self._other_scalar(one))
+            )
         clues.role = self._role(each, clues, readers)
         return clues
 
@@ -173,7 +179,7 @@ class Detective:
             and len(dims) == 2
         ):
             clues.sizes[0 if node.attributes.get("transA") else -1] = dims[
-                bool(node.attributes.get("transB"))
+                1 if node.attributes.get("transB") else 0
             ]
         elif node.op in _VECTOR_ON_LAST_AXIS and dims[-1] > 1:
             clues.sizes[-1] = dims[-1]
@@ -181,6 +187,11 @@ class Detective:
     def _other_ints(self, reader: _Reader) -> list[int]:
         stored = reader.scope.stored(reader.node.input(1 - reader.position)) if reader.position < 2 else None
         return reader.scope.model.ints(stored.tensor) if stored else []
+
+    def _other_scalar(self, reader: _Reader) -> list[float]:
+        stored = reader.scope.stored(reader.node.input(1 - reader.position))
+        values = reader.scope.model.values(stored.tensor, 1) if stored else []
+        return [each - reader.offset for each in values if math.isfinite(each)]
 
     def _readers(self, name: str, through: set[str]) -> Iterator[_Reader]:
         """The nodes that read an input, also behind the ops in `through`, in branches and in functions."""
@@ -196,7 +207,7 @@ class Detective:
             for node in dict.fromkeys(scope.consumers.get(name, ())):
                 for position in (index for index, each in enumerate(node.inputs) if each == name):
                     yield (reader := _Reader(scope, node, position, offset))
-                    function = self._functions.get((node.proto.domain, node.proto.op_type))
+                    function = self._functions.get(callee(node.proto))
                     if function and position < len(function.inputs):
                         queue.append((function, function.inputs[position], offset))
                     elif (added := self._passes_on(reader, through)) is not None:

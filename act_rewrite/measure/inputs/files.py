@@ -1,10 +1,12 @@
-"""Read samples from the files that people have, and save generated ones."""
+"""Read samples from the files that people have."""
 
 import json
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,8 +17,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from act_rewrite.errors import FileError
-from act_rewrite.files import replacing, writing
+from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.inputs.spec import Input, Sample, spell_shape
+from act_rewrite.measure.spool import Spool
 
 MAX_BYTES = 8 << 30
 
@@ -39,59 +42,37 @@ _UNREADABLE = (
 )
 
 
-def read_samples(path: Path, inputs: Sequence[Input], limit: int | None) -> tuple[list[Sample], set[str]]:
-    """Up to `limit` samples, and the names in them that the model has no input for."""
-    samples: list[Sample] = []
+def read_samples(path: Path, inputs: Sequence[Input], limit: int | None) -> Samples:
     unused: set[str] = set()
-    for file in _files(path):
-        try:
-            for arrays in _read(file, {each.name for each in inputs}):
-                samples.append(_fit(file, arrays, inputs, unused))
-                if len(samples) == limit:
-                    return samples, unused
-        except OSError as error:
-            raise FileError(f"Cannot read {file}: {error.strerror or error}.") from error
-        except _UNREADABLE as error:
-            pickled = "pickle" in str(error).lower()
-            cause = (
-                "it holds pickled objects, which are never loaded. Save plain arrays" if pickled else error
-            )
-            raise FileError(f"Cannot read inputs from {file}: {cause}.") from error
-    if not samples:
+
+    def fitted() -> Iterator[Sample]:
+        for file in _files(path):
+            with _reading(file):
+                for arrays in _read(file, {each.name for each in inputs}):
+                    yield _fit(file, arrays, inputs, unused)
+
+    if not (items := Spool(islice(fitted(), limit))):
         raise FileError(
             f"{path} holds no samples: no .npz, .npy or .json file, and no test_data_set_N folder."
         )
-    return samples, unused
+    return Samples(items, path, frozenset(unused))
 
 
-def save_samples(samples: Sequence[Sample], path: Path) -> None:
-    """One .npz, in which later samples have the keys `NAME@1` and so on; or a folder with one for each."""
-    if path.suffix.lower() == ".npz":
-        merged = {
-            f"{name}@{n}" if n else name: value
-            for n, each in enumerate(samples)
-            for name, value in each.items()
-        }
-        _write_npz(merged, path)
-        return
-    with writing(path):
-        path.mkdir(exist_ok=True)
-        files = [path / f"sample-{number:04}.npz" for number in range(len(samples))]
-        for file, sample in zip(files, samples, strict=True):
-            _write_npz(sample, file)
-        for stale in set(path.glob("sample-[0-9][0-9][0-9][0-9].npz")) - set(files):
-            stale.unlink()
+def sample_files(path: Path) -> list[Path]:
+    """Every file that `read_samples` may open."""
+    return [file for each in _files(path) for file in (each.glob("*.pb") if each.is_dir() else [each])]
 
 
-def _write_npz(arrays: Sample, path: Path) -> None:
-    """Not np.savez, which could not save an input called `file`."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, value in arrays.items():
-            if isinstance(value, list) and len({each.shape for each in value}) > 1:
-                raise FileError(f"Cannot write {path}: the tensors of the sequence '{name}' differ in shape.")
-            array = np.asarray(value)
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"Cannot read {file}: {error.strerror or error}.") from error
+    except _UNREADABLE as error:
+        pickled = "pickle" in str(error).lower()
+        cause = "it holds pickled objects, which are never loaded. Save plain arrays" if pickled else error
+        raise FileError(f"Cannot read inputs from {file}: {cause}.") from error
 
 
 def _files(path: Path) -> list[Path]:
@@ -103,9 +84,8 @@ def _files(path: Path) -> list[Path]:
         if each.suffix.lower() in (".npz", ".npy", ".json") or each.name.startswith("test_data_set_")
     )
     files = sorted(wanted, key=_in_counting_order)
-    return [
-        each for each in files if each.suffix.lower() != ".json"
-    ] or files  # JSON beside arrays is metadata
+    arrays = [each for each in files if each.suffix.lower() != ".json"]
+    return arrays or files  # JSON beside arrays is metadata
 
 
 def _in_counting_order(path: Path) -> str:
@@ -151,7 +131,10 @@ def _split_npz(archive: Any, names: set[str]) -> Iterator[_Arrays]:
     if archive.files == ["arr_0"] and "arr_0" not in names:
         keys = {0: {0: "arr_0"}}  # np.savez(file, array)
     for number in sorted(keys):
-        yield {name: archive[key] for name, key in keys[number].items()}
+        # An array that the model has no input for is not read, so it may hold anything.
+        yield {
+            name: archive[key] if name in names or name == 0 else None for name, key in keys[number].items()
+        }
 
 
 def _fit(file: Path, arrays: _Arrays, inputs: Sequence[Input], unused: set[str]) -> Sample:

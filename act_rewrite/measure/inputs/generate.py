@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from act_rewrite.errors import FileError, UsageError
-from act_rewrite.measure.inputs.clues import Detective
-from act_rewrite.measure.inputs.sizes import Guess, Shapes, Sizer, guesses
+from act_rewrite.measure.inputs.clues import ClueFinder
+from act_rewrite.measure.inputs.sizes import Guess, Shapes, Sizer, guesses, resized
 from act_rewrite.measure.inputs.spec import Input, Sample, inputs_of, spell_shape
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import index_scopes
@@ -25,6 +26,8 @@ MAX_BYTES = 1 << 30
 _MAX_RANK = 32
 _TINY = 4  # a float input with this few elements, beside a larger one, is taken for a setting
 _SEQUENCE_LENGTH = 3
+_MEANS_AND_DEVIATIONS = ((1, 1), (-1, 1), (0, 10), (10, 1), (-10, 1), (0, 0.01), (0, 1000))
+_ANOTHER_STREAM = 1 << 32
 _WORDS = np.array(["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"], dtype=object)
 
 
@@ -37,6 +40,7 @@ class _Draw:
     kind: Literal["normal", "between", "counting", "alternating", "words"]
     low: float = 0
     high: float = 0
+    """For `normal`, these two are the mean and the deviation."""
 
     def fill(self, seed: int, number: int) -> Any:
         random = np.random.default_rng([seed, number, zlib.crc32(self.input.name.encode())])
@@ -47,9 +51,8 @@ class _Draw:
     def _array(self, random: np.random.Generator, number: int) -> NDArray[Any]:
         values: Any
         if self.kind == "normal":
-            values = random.standard_normal(
-                self.shape, np.float32 if self.input.dtype.itemsize < 8 else np.float64
-            )
+            width = np.float32 if self.input.dtype.itemsize < 8 else np.float64
+            values = random.standard_normal(self.shape, width) * self.high + self.low
         elif self.kind == "words":
             values = random.choice(_WORDS, self.shape)
         elif self.kind == "alternating":
@@ -70,13 +73,14 @@ class Recipe:
 
     draws: tuple[_Draw, ...]
     seed: int
+    guess: Guess = field(compare=False)
 
     @property
     def size(self) -> int:
         return sum(math.prod(each.shape) * each.input.dtype.itemsize for each in self.draws)
 
-    def samples(self, numbers: range) -> list[Sample]:
-        return [{each.input.name: each.fill(self.seed, number) for each in self.draws} for number in numbers]
+    def sample(self, number: int) -> Sample:
+        return {each.input.name: each.fill(self.seed, number) for each in self.draws}
 
     def __str__(self) -> str:
         shapes = [f"{each.input.name}={spell_shape(each.shape)}" for each in self.draws]
@@ -88,24 +92,52 @@ class Generator:
         self._model, self._options = model, options
         self._inputs = [each for each in inputs_of(model.proto.graph) if not each.has_default]
         _check_options(self._inputs, options)
-        detective = Detective(index_scopes(model))
-        self._clues = {each.name: detective.clues(each) for each in self._inputs}
+        finder = ClueFinder(index_scopes(model))
+        self._clues = {each.name: finder.clues(each) for each in self._inputs}
         self._sizer = Sizer(self._inputs, self._clues, options.dims, options.shapes)
+        self.count_is_given = options.samples is not None
+        free = (each for each in self._inputs if each.name not in options.ranges and not each.is_sequence)
+        self.cache_inputs = [each.name for each in free if self._clues[each.name].role == "cache"]
 
     def recipes(self) -> Iterator[Recipe]:
         """Different guesses, the likeliest first, each within the limit on size."""
-        recipes = dict.fromkeys(map(self._recipe, guesses(self._inputs)))
-        count = self._options.samples or 1
-        fitting = [each for each in recipes if each.size * count <= MAX_BYTES]
-        if not fitting or any(len(draw.shape) > _MAX_RANK for draw in fitting[0].draws):
-            asked = self._options.dims or self._options.shapes or count > 1
+        fitting = self._distinct(guesses(self._inputs))
+        first = next(fitting, None)
+        if first is None or any(len(draw.shape) > _MAX_RANK for draw in first.draws):
+            asked = self._options.dims or self._options.shapes or (self._options.samples or 1) > 1
             raise (UsageError if asked else FileError)(
-                f"The inputs of {self._model.path} ({next(iter(recipes))}) are past the limit for "
-                "generated inputs, "
-                f"which is a size of {MAX_BYTES >> 30} GiB and {_MAX_RANK} axes. Pass smaller ones, "
-                "or --no-verify."
+                f"The inputs of {self._model.path} ({self._recipe(Guess())}) are past the limit for "
+                f"generated inputs, which is a size of {MAX_BYTES >> 30} GiB and {_MAX_RANK} axes. "
+                "Pass smaller ones, or --no-verify."
             )
-        return iter(fitting)
+        return chain([first], fitting)
+
+    def variations(self, recipe: Recipe) -> Iterator[Iterator[Recipe]]:
+        """Changes that could take a model down another branch, each at the sizes that it might need."""
+        guess = recipe.guess
+        for draw in recipe.draws:
+            for value in self._other_values(draw):
+                changed = replace(guess, values=(*guess.values, (draw.input.name, value)))
+                yield self._distinct([changed, *resized(changed)])
+        for mean, deviation in _MEANS_AND_DEVIATIONS:
+            yield self._distinct([replace(guess, mean=mean, deviation=deviation)])
+        for each in resized(guess):
+            yield self._distinct([each])
+
+    def first_steps(self, recipe: Recipe) -> Iterator[Recipe]:
+        """The step that fills a recipe's cache: on an empty cache or, failing that, on one of zeros."""
+        past = self._sizer.past({each.input.name: each.shape for each in recipe.draws})
+        guess = replace(
+            recipe.guess, length=min(past, 512) or recipe.guess.length, past=0, flags=False, values=()
+        )
+        empty = self._recipe(guess, Sizer(self._inputs, self._clues, {}, {}))
+        caches = set(self.cache_inputs)
+        for step in (empty, recipe):
+            draws = (
+                _Draw(each.input, each.shape, "between") if each.input.name in caches else each
+                for each in step.draws
+            )
+            yield Recipe(tuple(draws), recipe.seed + _ANOTHER_STREAM, step.guess)
 
     def count(self, recipe: Recipe) -> int:
         return self._options.samples or min(DEFAULT_SAMPLES, MAX_BYTES // max(recipe.size, 1))
@@ -122,11 +154,29 @@ class Generator:
         options += [f"--range {each.name}=LO:HI" for each in (unsure or self._inputs)[:1]]
         return f"Pass {', or '.join(options)}."
 
-    def _recipe(self, guess: Guess) -> Recipe:
-        shapes = self._sizer.shapes(guess)
-        return Recipe(tuple(self._draw(each, shapes, guess) for each in self._inputs), self._options.seed)
+    def _distinct(self, guesses: Iterable[Guess]) -> Iterator[Recipe]:
+        seen = set()
+        for recipe in map(self._recipe, guesses):
+            if recipe not in seen and recipe.size * (self._options.samples or 1) <= MAX_BYTES:
+                seen.add(recipe)
+                yield recipe
 
-    def _draw(self, each: Input, shapes: Shapes, guess: Guess) -> _Draw:
+    def _other_values(self, draw: _Draw) -> Iterable[float]:
+        """For a lone flag or number: its values on both sides of each test that the graph makes."""
+        each = draw.input
+        if math.prod(draw.shape) != 1 or each.dtype == object or each.name in self._options.ranges:
+            return ()
+        near = (value + step for value in self._clues[each.name].thresholds for step in (0, 1, -1))
+        halved = (value // 2 for value in self._clues[each.name].thresholds)  # such as the other sample rate
+        return [value for value in dict.fromkeys((*near, *halved, 1, 0)) if _holds(each, value, value)]
+
+    def _recipe(self, guess: Guess, sizer: Sizer | None = None) -> Recipe:
+        shapes = (sizer or self._sizer).shapes(guess)
+        largest = max(map(math.prod, shapes.values()), default=0)
+        draws = tuple(self._draw(each, shapes, guess, largest) for each in self._inputs)
+        return Recipe(draws, self._options.seed, guess)
+
+    def _draw(self, each: Input, shapes: Shapes, guess: Guess, most_elements: int) -> _Draw:
         clues, shape = self._clues[each.name], shapes[each.name]
 
         def between(low: float, high: float) -> _Draw:
@@ -139,12 +189,15 @@ class Generator:
             return _Draw(each, shape, "words")
         if each.name in self._options.ranges:
             return between(*self._options.ranges[each.name])
+        if (value := dict(guess.values).get(each.name)) is not None:
+            return always(value)
         if clues.role in ("mask", "padding"):
-            return always(clues.role == "mask")
+            return always(1 if clues.role == "mask" else 0)
         if each.is_float:
-            largest = max(map(math.prod, shapes.values()))
-            is_setting = math.prod(shape) <= _TINY < largest and clues.role == "data"
-            return between(0.5, 1) if is_setting else _Draw(each, shape, "normal")
+            is_setting = math.prod(shape) <= _TINY < most_elements and clues.role == "data"
+            return (
+                between(0.5, 1) if is_setting else _Draw(each, shape, "normal", guess.mean, guess.deviation)
+            )
         if each.dtype == bool:
             if math.prod(shape) > 1:
                 return between(0, 1)

@@ -11,7 +11,7 @@ from act_rewrite.measure.inputs.spec import Input
 from act_rewrite.model.types import Shape
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
-_Axis: TypeAlias = Literal["batch", "length", "side", "past", "total"]
+_Axis: TypeAlias = Literal["batch", "length", "side", "past", "source", "total"]
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,17 @@ class Guess:
     """Tokens, frames or audio samples."""
     side: int = 224
     """An image's height and width."""
-    has_past: bool = True
-    """Whether a key-value cache holds as many steps again, or none."""
+    past: int | None = None
+    """The steps in a key-value cache, or None for as many again."""
     flags: bool | None = None
     """The value of every lone boolean, or None to alternate between samples."""
     integers: int | None = None
     """The value of every integer of unknown meaning, or None to vary them."""
+    values: tuple[tuple[str, float], ...] = ()
+    """The value of each of these inputs."""
+    mean: float = 0
+    deviation: float = 1
+    """Those of floats."""
 
 
 # Masks, lengths and caches follow the data, so that is sized first.
@@ -50,7 +55,7 @@ _VARIATIONS = [
     Guess(),
     Guess(batch=1),
     Guess(batch=1, flags=True),
-    Guess(batch=1, has_past=False, flags=False),
+    Guess(batch=1, past=0, flags=False),
     Guess(batch=1, integers=1),
     Guess(batch=1, integers=0),
 ]
@@ -66,6 +71,18 @@ def guesses(inputs: Sequence[Input]) -> Iterator[Guess]:
     for (_, (length, side)), (_, variation) in sorted(pairs, key=lambda pair: pair[0][0] + pair[1][0]):
         yield replace(variation, length=length if has_waveform else min(length, 512), side=side)
     yield Guess(batch=2, length=2, side=2)
+
+
+def resized(guess: Guess) -> Iterator[Guess]:
+    """The same values at other sizes, the likeliest to open another branch first."""
+    past = guess.past or guess.length
+    for batch in dict.fromkeys((guess.batch, 1)):
+        yield replace(guess, batch=batch, length=1, past=past)
+        yield replace(guess, batch=batch, past=0)
+        yield replace(guess, batch=batch, past=past)
+    for length, side in _SCALES:
+        if length <= max(guess.length, 576):
+            yield replace(guess, length=length, side=side)
 
 
 class Sizer:
@@ -96,10 +113,16 @@ class Sizer:
             given = zip(each.shape or (), shapes.get(each.name, ()), strict=False)
             self._named |= {name: size for name, size in given if isinstance(name, str)}
         self._named |= dims
+        data = [
+            each for each in inputs if clues[each.name].role == "data" and len(self._templates[each.name]) > 1
+        ]
+        self._main = min(data, key=lambda each: "encoder" in each.name, default=None)
+        self._past_axis = next(self._past_axes(), None)
 
     def shapes(self, guess: Guess) -> Shapes:
         sizes: dict[_Axis, int] = {"batch": guess.batch, "length": guess.length, "side": guess.side}
-        sizes["past"] = guess.length if guess.has_past else 0
+        sizes["past"] = guess.length if guess.past is None else guess.past
+        sizes["source"] = max(guess.length, sizes["past"])
         named = dict(self._named)
         shapes: Shapes = {}
         for each in sorted(self._inputs, key=lambda each: _ORDER.index(self._clues[each.name].role)):
@@ -117,23 +140,23 @@ class Sizer:
 
     def steps(self, shapes: Shapes) -> int:
         """The length of the main input: its first dynamic axis after the batch, or else its second axis."""
-        for each in self._inputs:
-            shape = shapes.get(each.name, ())
-            if self._clues[each.name].role == "data" and len(shape) > 1:
-                dynamic = [
-                    axis for axis, size in enumerate(each.shape or ()) if axis and not isinstance(size, int)
-                ]
-                return shape[dynamic[0] if dynamic else 1]
-        return 1
+        if self._main is None or self._main.name not in shapes:
+            return 1
+        declared = self._main.shape or ()
+        dynamic = (axis for axis, size in enumerate(declared) if axis and not isinstance(size, int))
+        return shapes[self._main.name][next(dynamic, 1)]
 
     def past(self, shapes: Shapes) -> int:
         """How many steps the key-value cache holds."""
+        name, axis = self._past_axis or ("", 0)
+        return shapes[name][axis] if name in shapes else 0
+
+    def _past_axes(self) -> Iterator[tuple[str, int]]:
         for each in self._inputs:
-            if self._clues[each.name].role == "cache" and each.name in shapes and "encoder" not in each.name:
+            if self._clues[each.name].role == "cache" and "encoder" not in each.name:
                 for axis, size in enumerate(declared := each.shape or ()):
                     if not isinstance(size, int) and self._kind(each, declared, axis) == "past":
-                        return shapes[each.name][axis]
-        return 0
+                        yield each.name, axis
 
     def _kind(self, each: Input, template: Shape, axis: int) -> _Axis:
         name, role, rank = str(template[axis] or "").lower(), self._clues[each.name].role, len(template)
@@ -145,10 +168,10 @@ class Sizer:
         is_state = role == "cache" or re.search("state|^[hc]0?$", each.name)
         is_stacked = bool(is_state) and rank > 2 and template[0] in range(1, 5)
         says_length = re.search("seq|len|time|frame|token", name)
-        if axis == is_stacked and not says_length and (rank > 1 or role == "lengths"):
+        if axis == (1 if is_stacked else 0) and not says_length and (rank > 1 or role == "lengths"):
             return "batch"
         if "encoder" in each.name or "encoder" in name:
-            return "length"
+            return "source"
         if role == "cache" or "past" in name:
             return "past"
         if role == "mask" and self._has_cache and axis == rank - 1:

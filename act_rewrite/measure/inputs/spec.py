@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import GraphProto, helper
 
-from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.errors import CannotMeasure
 from act_rewrite.model.types import Shape, shape_of
 
 Sample: TypeAlias = dict[str, Any]

@@ -6,18 +6,18 @@ from dataclasses import replace
 from time import monotonic
 
 from act_rewrite import gate
-from act_rewrite.measure.baseline import Baseline, Trial
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.gate.rounding import SelfCheck
 from act_rewrite.measure.latency import BUDGET_SECONDS, SAME_WITHIN
-from act_rewrite.measure.runtime import CannotMeasure
+from act_rewrite.measure.reference import Reference, Run, Trial, race, try_model
 from act_rewrite.options import Options
-from act_rewrite.pipeline.demands import check_avoided
+from act_rewrite.pipeline.requests_met import check_avoided
 from act_rewrite.pipeline.search import recipe
 from act_rewrite.pipeline.search.entry import Entry, Outcome, Ratio
 from act_rewrite.pipeline.search.mixing import widest_mix
 from act_rewrite.pipeline.search.moves import moves
-from act_rewrite.pipeline.verify import rounding_for
-from act_rewrite.progress import Progress
-from act_rewrite.result import Latency
+from act_rewrite.pipeline.self_check import rounding_in, self_check
+from act_rewrite.result import Check, Latency
 from act_rewrite.rewriter.apply import apply
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan, plan
@@ -29,29 +29,28 @@ _CONFIRMING_SHARE = 0.2  # of the time budget
 
 
 class Ladder:
-    def __init__(
-        self, survey: Survey, start: Request, baseline: Baseline, options: Options, progress: Progress
-    ) -> None:
-        self._survey, self._baseline, self._options = survey, baseline, options
-        self._progress, self._started = progress, monotonic()
+    def __init__(self, survey: Survey, start: Request, reference: Reference, options: Options) -> None:
+        self._survey, self._reference, self._options = survey, reference, options
+        self._progress, self._started = reference.runner.progress, monotonic()
         self.ran_out = False
 
         self.first = Entry(start, plan(survey, start), "original", time=Ratio())
         self.entries, self._leaders = [self.first], [self.first]
         self._tried = {_identity(self.first.plan)}
-        self._leading_trial = self._assess(self.first, baseline)
+        self._starts: dict[Reference, Trial] = {}
+        self._leading_trial = self._assess(self.first, reference)
         if self.first.plan.patches:
-            latency = baseline.race(self._leading_trial).run(4 * _INSTALMENT_SECONDS)
+            latency = race(reference, reference, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
             self.first.label, self.first.time = "as requested", Ratio.of(latency)
             original = Entry(
                 start, Plan(()), "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio()
             )
             self.entries.insert(0, original)
-        baseline.release()
 
     def climb(self) -> None:
         """Try every move on the leader. Then mix in the forms that were faster but broke a limit."""
-        approximate, contrib = bool(self._options.drift_limits()), self._options.fuse
+        approximate = bool(self._options.drift_limits())
+        contrib = self._options.fuse and not self.first.request.portable
         too_rough = []
         for move in moves(self._survey, self.first.request, approximate=approximate, contrib=contrib):
             entry = self._challenge(move.on(self._leaders[-1].request))
@@ -61,7 +60,7 @@ class Ladder:
             if mixed := self._mix(entry, activation, form):
                 self._challenge(mixed.request)
 
-    def confirm(self, fresh: Baseline) -> Entry:
+    def confirm(self, fresh: Reference) -> Entry:
         """The latest leader that holds up in new sessions on new samples; failing all, the nearest miss."""
         for entry in reversed(self._leaders[1:]):
             self._progress(f"Confirming {entry.label}")
@@ -75,11 +74,10 @@ class Ladder:
         misses = (each for each in self.entries if each.outcome in (Outcome.OVER, Outcome.FASTER_BUT_OVER))
         return min(misses, key=lambda each: each.rel_l2 or 0, default=self.first)
 
-    def _beats_the_start(self, trial: Trial, fresh: Baseline) -> bool:
-        patches = self.first.plan.patches
-        start = fresh.trial(apply(self._survey, patches)) if patches else None
+    def _beats_the_start(self, trial: Trial, fresh: Reference) -> bool:
+        start: Run = self._start_on(fresh) if self.first.plan.patches else fresh
         seconds = min(BUDGET_SECONDS, self._options.time_budget * _CONFIRMING_SHARE)
-        return fresh.race(trial, start).run(seconds).verdict == "faster"
+        return race(fresh, start, trial).run(seconds).verdict == "faster"
 
     def _challenge(self, request: Request) -> Entry | None:
         """Measure a request against the leader, unless its model has been tried or has an avoided op."""
@@ -89,7 +87,7 @@ class Ladder:
         self._tried.add(_identity(entry.plan))
         self.entries.append(entry)
         try:
-            trial = self._assess(entry, self._baseline)
+            trial = self._assess(entry, self._reference)
             latency = None if _kernels(trial) == _kernels(self._leading_trial) else self._race(trial)
         except CannotMeasure:
             entry.eligible, entry.outcome = False, Outcome.DOES_NOT_RUN
@@ -116,25 +114,52 @@ class Ladder:
             entry = Entry(request, plan(self._survey, request))
             if self._has_time():
                 with suppress(CannotMeasure):
-                    self._assess(entry, self._baseline)
+                    self._assess(entry, self._reference)
             return entry
 
         sites = (each.site for each in rough.plan.rewritten)
         names = [site.name for site in sites if site.activation.name == activation and site.name not in fixed]
         return widest_mix(names, assess) if len(names) > 1 else None
 
-    def _assess(self, entry: Entry, baseline: Baseline) -> Trial:
+    def _assess(self, entry: Entry, reference: Reference) -> Trial:
         """Run an entry, and note its drift and whether the gate would pass it."""
-        trial = baseline.trial(apply(self._survey, entry.plan.patches), "candidate")
-        checks = gate.check_drift(trial.outputs, self._options, rounding_for(self._survey, entry.plan))
+        trial = (
+            self._start_on(reference) if entry.plan is self.first.plan else self._try(entry.plan, reference)
+        )
         entry.rel_l2 = max((each.rel_l2 or 0.0 for each in trial.outputs), default=None)
         entry.max_abs = max((each.max_abs or 0.0 for each in trial.outputs), default=None)
         if self._has_avoided_ops(entry):
             entry.outcome = Outcome.AVOIDED_OP
         else:
-            entry.outcome = Outcome.WITHIN if all(each.outcome == "pass" for each in checks) else Outcome.OVER
+            entry.outcome = Outcome.WITHIN if self._passes(entry.plan, reference, trial) else Outcome.OVER
         entry.eligible = entry.outcome is Outcome.WITHIN
         return trial
+
+    def _passes(self, decided: Plan, reference: Reference, trial: Trial) -> bool:
+        """The gate's checks. What the search adds may not show in an output that has no limit."""
+        check = None
+        if self.first.plan.keeps_functions:
+            check = self_check(self._survey, decided, reference, trial, self._options)
+        elif self._drifts_further_where_unlimited(trial, self._start_on(reference)):
+            return False
+        findings = gate.judge(trial.outputs, self._options, check)
+        return all(each.outcome == "pass" for each in findings if isinstance(each, Check))
+
+    def _drifts_further_where_unlimited(self, trial: Trial, start: Trial) -> bool:
+        check, at_first = SelfCheck(rounding_in(self._survey)), {each.name: each for each in start.outputs}
+        return any(
+            each.departure > at_first[each.name].departure + check.allowance(each)
+            for each in gate.without_limits(trial.outputs, self._options)
+        )
+
+    def _start_on(self, reference: Reference) -> Trial:
+        if reference not in self._starts:
+            self._starts[reference] = self._try(self.first.plan, reference)
+        return self._starts[reference]
+
+    def _try(self, decided: Plan, reference: Reference) -> Trial:
+        model = apply(self._survey, decided.patches)
+        return try_model(reference, reference.runner, model, "candidate", self._options.class_axes())
 
     def _has_avoided_ops(self, entry: Entry) -> bool:
         if not entry.request.avoided.names:
@@ -144,9 +169,9 @@ class Ladder:
 
     def _race(self, trial: Trial) -> Latency:
         """Time in instalments, and stop once the interval says whether the gain is worth having."""
-        race = self._baseline.race(trial, self._leading_trial)
+        pairs = race(self._reference, self._leading_trial, trial)
         for _ in range(_INSTALMENTS):
-            latency = race.run(_INSTALMENT_SECONDS)
+            latency = pairs.run(_INSTALMENT_SECONDS)
             if not latency.low <= 1 - SAME_WITHIN <= latency.high or not self._has_time():
                 break
         return latency
@@ -164,4 +189,4 @@ def _identity(decided: Plan) -> frozenset[object]:
 
 
 def _kernels(trial: Trial) -> Counter[tuple[str, str]]:
-    return Counter((each.op, each.provider) for each in trial.session.kernels)
+    return Counter((each.op, each.provider) for each in trial.placement.kernels)

@@ -1,27 +1,35 @@
 """Spell a request as the options that give the same model without a search."""
 
+import tomllib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from act_rewrite.files import check_destination, replacing
+from act_rewrite.files import replacing, writing
 from act_rewrite.options import Options
+from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.request import Request
+
+_SIGNATURE = b"# Written by act-rewrite --auto, which may write it again.\n"
 
 
 def label(request: Request, start: Request) -> str:
     """What the search added to the request that it started from."""
     parts = [f"{name}={form}" for name, form in request.forms.items() if name not in start.forms]
     mixed = Counter(form for site, form in request.site_forms.items() if site not in start.site_forms)
-    parts += [f"{form} at {count} site{'s' * (count > 1)}" for form, count in mixed.items()]
-    parts += ["fold-scales"] * (request.fold_scales > start.fold_scales) + ["fuse"] * request.fuse
+    parts += [f"{form} at {count} {'site' if count == 1 else 'sites'}" for form, count in mixed.items()]
+    if request.fold_scales and not start.fold_scales:
+        parts.append("fold-scales")
+    if request.fuse:
+        parts.append("fuse")
     return ", ".join(parts)
 
 
-def settings(request: Request, options: Options) -> dict[str, Any]:
+def settings(request: Request, survey: Survey, options: Options) -> dict[str, Any]:
     """The request as the keys of a configuration file."""
     chosen = {
         "set": dict(request.forms),
@@ -32,7 +40,8 @@ def settings(request: Request, options: Options) -> dict[str, Any]:
         "fold-scales": request.fold_scales,
     }
     if not any(chosen.values()):  # selecting nothing would mean --portable
-        return {"set": {"gelu": "keep"}, "allow-missing": True}
+        present = [site.activation.name for site in survey.sites if site.match]
+        return {"set": {present[0]: "keep"}} if present else {"portable": True}
     filters = {"only": list(request.only), "skip": list(request.skip), "allow-missing": options.allow_missing}
     return {key: value for key, value in (chosen | filters).items() if value}
 
@@ -49,7 +58,22 @@ def config_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.toml")
 
 
-def write_config(settings: Mapping[str, Any], path: Path, protected: Iterable[Path]) -> None:
-    check_destination(path, protected)
+def write_config(settings: Mapping[str, Any], path: Path) -> bool:
+    """False if another file than one of these is at `path`, and stays there."""
+    with writing(path):
+        if path.exists() and not _is_ours(path.read_bytes()):
+            return False
     with replacing(path) as file:
+        file.write(_SIGNATURE)
         tomli_w.dump(settings, file)
+    return True
+
+
+def _is_ours(text: bytes) -> bool:
+    """Release 0.1 signed none, but what it wrote has a table of sites and is laid out as tomli-w does it."""
+    with suppress(ValueError):
+        settings = tomllib.loads(text.decode())
+        return text.startswith(_SIGNATURE) or (
+            "site" in settings and tomli_w.dumps(settings).encode() == text
+        )
+    return False

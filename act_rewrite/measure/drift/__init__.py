@@ -1,0 +1,1 @@
+"""How far two sets of outputs are apart. Nothing here runs a model."""

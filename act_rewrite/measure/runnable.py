@@ -1,0 +1,55 @@
+"""The copy of a model that a runtime is given."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx import ModelProto, NodeProto, helper
+
+from act_rewrite.model.model import Model
+from act_rewrite.model.walk import all_nodes, op_name
+
+_RANDOM = {
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+}
+
+
+class Runnable(NamedTuple):
+    graph: bytes
+    folder: Path
+    """Where the paths of its weights start from."""
+    is_random: bool
+
+
+def runnable(model: Model) -> Runnable:
+    proto, folder = model.for_runtime()
+    random = [node for node in all_nodes(proto) if _is_random(node)]
+    _seed(random)
+    _name_nodes(proto)
+    return Runnable(proto.SerializeToString(), folder, bool(random))
+
+
+def _is_random(node: NodeProto) -> bool:
+    return op_name(node) in _RANDOM or (op_name(node) == "Dropout" and any(node.input[2:]))
+
+
+def _seed(nodes: list[NodeProto]) -> None:
+    """Unseeded nodes draw by their index in the graph, so that any rewrite would change their noise."""
+    unseeded = (node for node in nodes if all(each.name != "seed" for each in node.attribute))
+    for seed, node in enumerate(unseeded, start=1):
+        node.attribute.append(
+            helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+        )
+
+
+def _name_nodes(proto: ModelProto) -> None:
+    """Give an unnamed node the name that reports use for it, which is that of its result."""
+    nodes = list(all_nodes(proto))
+    taken = {node.name for node in nodes}
+    for node in nodes:
+        if not node.name and node.output and node.output[0] not in taken:
+            node.name = node.output[0]

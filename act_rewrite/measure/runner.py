@@ -1,0 +1,141 @@
+"""Load, run and time models on one runtime, with as few of them in memory as the job allows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.measure.latency import Timer
+from act_rewrite.measure.runnable import runnable
+from act_rewrite.model.model import Model
+from act_rewrite.options import RunOptions
+from act_rewrite.progress import Progress
+from act_rewrite.runtimes.protocol import Device, Placement, Refused, Values
+from act_rewrite.runtimes.worker import Lost, Worker
+
+_STARTING_SECONDS = 60
+_ADVICE = {
+    "timeout": "Raise --timeout, or pass --inputs on which the model ends.",
+    "memory": "Try smaller inputs, or --no-latency.",
+    "crash": "Try another --opt-level or --device.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    """A model in the worker's memory. It may be gone once its runner has opened another."""
+
+    model: Model
+    label: str
+    number: int
+    is_timed: bool
+    is_random: bool
+
+
+class Runner:
+    """A runtime's refusal to run is `Refused`. Every other obstacle is `CannotMeasure`."""
+
+    def __init__(self, worker: Worker, options: RunOptions, progress: Progress) -> None:
+        self._worker, self.options, self.progress = worker, options.run_options(), progress
+        self._most_sessions = 2 if options.latency else 1
+        self._sessions: list[Session] = []
+
+    @cached_property
+    def device(self) -> Device:
+        timeout = self.options.timeout and max(self.options.timeout, _STARTING_SECONDS)
+        try:
+            with self._doing("starting"):
+                device: Device = self._worker.call("device", self.options, timeout=timeout)
+        except Refused as refusal:
+            raise CannotMeasure("device", f"{self._worker.runtime} does not start: {refusal}.") from refusal
+        return device
+
+    def open(self, model: Model, label: str, *, timed: bool = False) -> Session:
+        """A session that is already open, if it will do. Otherwise the one used least lately makes room."""
+        session = next((each for each in self._sessions if self._serves(each, model, timed)), None)
+        if session:
+            self._sessions.remove(session)
+        else:
+            if len(self._sessions) == self._most_sessions:
+                self.close(self._sessions[0])
+            session = self._load(model, label, timed)
+        self._sessions.append(session := replace(session, label=label))
+        return session
+
+    def close(self, session: Session) -> None:
+        self._sessions.remove(session)
+        self._call(session, "unload")
+
+    def run(self, session: Session, sample: Values) -> Values:
+        outputs: Values = self._call(session, "run", sample)
+        return outputs
+
+    def placement(self, session: Session) -> Placement:
+        placement: Placement = self._call(session, "placement")
+        return placement
+
+    def timer(self, session: Session, sample: Values) -> Timer:
+        def call(method: str, argument: object) -> Any:
+            try:
+                return self._call(session, method, argument)
+            except Refused as refusal:
+                message = f"The {session.label} model could not be timed: {refusal}. Pass --no-latency."
+                raise CannotMeasure("run", message) from refusal
+
+        call("bind", sample)
+        return lambda repeats: float(call("time", repeats))
+
+    @contextmanager
+    def unoptimised(self) -> Iterator[Self]:
+        """This runtime with its graph optimisations off."""
+        self._close_all()
+        other = type(self)(self._worker, replace(self.options, opt_level="off", latency=False), self.progress)
+        try:
+            yield other
+        finally:
+            other._close_all()
+
+    def _serves(self, session: Session, model: Model, timed: bool) -> bool:
+        # Random ops draw equal noise, and so do equal work, only in runs of equal number.
+        if session.model is not model or session.is_random:
+            return False
+        return session.is_timed == timed or (timed and not self.device.drift_options)
+
+    def _load(self, model: Model, label: str, timed: bool) -> Session:
+        self.progress(f"Loading the {label} model")
+        graph, folder, is_random = runnable(model)
+        provider = self.device.provider  # first, so that start-up does not count towards --timeout
+        try:
+            with self._doing(f"loading the {label} model"):
+                number = self._worker.call(
+                    "load", graph, folder, self.options, timed, timeout=self.options.timeout
+                )
+        except Refused as refusal:
+            raise CannotMeasure(
+                "load",
+                f"{self._worker.runtime} cannot load the {label} model on {provider}: {refusal}. "
+                "Another --device may have the kernels.",
+            ) from refusal
+        return Session(model, label, number, timed, is_random)
+
+    def _close_all(self) -> None:
+        while self._sessions and self._worker.is_running:
+            self.close(self._sessions[0])
+
+    def _call(self, session: Session, method: str, *arguments: object) -> Any:
+        with self._doing(f"running the {session.label} model"):
+            return self._worker.call(method, session.number, *arguments, timeout=self.options.timeout)
+
+    @contextmanager
+    def _doing(self, task: str) -> Iterator[None]:
+        try:
+            yield
+        except Lost as loss:
+            message = f"While {task}, {self._worker.runtime} {loss}. {_ADVICE[loss.code]}"
+            raise CannotMeasure(loss.code, message) from loss
+        finally:
+            if not self._worker.is_running:
+                self._sessions.clear()
+                vars(self).pop("device", None)  # asking for it again waits for the new worker

@@ -1,0 +1,157 @@
+"""Lead values from anywhere in a model, branches, loops and functions included, to new outputs.
+
+A tap is a float32 vector. It is empty where its branch did not run.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import domains_in_use, standard_opset, update_imports
+from act_rewrite.model.walk import Body, FunctionId, bodies, callee, function_id, op_name, subgraphs
+
+_KEPT_BY_A_LOOP = 1024
+
+_Taps: TypeAlias = dict[Hashable, str]
+
+
+class Writer:
+    """Adds nodes to a copy of a model. Each body's go at its end, which runtimes sort out."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model.copy()
+        self.bodies = list(bodies(self.model.proto))
+        self.opset = standard_opset(model.proto)
+        self._domains, self._numbers = domains_in_use(model.proto), count()
+
+    def name(self) -> str:
+        return f"act-rewrite:measuring:{next(self._numbers)}"
+
+    def node(self, body: Body, op: str, *inputs: str, **attributes: Any) -> str:
+        body.node.append(helper.make_node(op, inputs, [name := self.name()], name, **attributes))
+        return name
+
+    def constant(self, body: Body, values: Any, dtype: type = np.int64) -> str:
+        return self.node(body, "Constant", value=numpy_helper.from_array(np.asarray(values, dtype)))
+
+    def finish(self) -> Model:
+        update_imports(self.model.proto, self._domains)
+        return self.model
+
+
+class Tapper(Writer):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._own: dict[int, _Taps] = defaultdict(dict)
+        self._functions = {function_id(each): each for each in self.model.proto.functions}
+        self._in_functions: dict[FunctionId, list[Hashable]] = {}
+
+    def mark(self, key: Hashable, scope: int, value: str | None = None) -> None:
+        """A tap that holds a 1 if the scope ran, or if a value in it had any element."""
+        body = self.bodies[scope]
+        if value is None:
+            self._own[id(body)][key] = self.constant(body, [1], np.float32)
+            return
+        first = self.node(body, "Cast", self._head(body, self._flat(body, value), 1), to=TensorProto.FLOAT)
+        always = self.node(body, "Not", self.node(body, "Greater", first, first))
+        self._own[id(body)][key] = self.node(body, "Cast", always, to=TensorProto.FLOAT)
+
+    def sample(self, key: Hashable, scope: int, value: str, most: int) -> None:
+        """A tap that holds a value's elements, or at most `most` of them at even steps."""
+        body = self.bodies[scope]
+        flat = self._flat(body, value)
+        if self.opset < 10:
+            part = self._head(body, flat, most)
+        else:
+            size, zero = self.node(body, "Shape", flat), self.constant(body, [0])
+            half = self.node(body, "Div", size, self.constant(body, [most]))
+            odd_step = self.node(body, "Add", self.node(body, "Add", half, half), self.constant(body, [1]))
+            part = self.node(body, "Slice", flat, zero, size, zero, odd_step)
+        self._own[id(body)][key] = self.node(body, "Cast", part, to=TensorProto.FLOAT)
+
+    def outputs(self) -> _Taps:
+        """The output of each tap. One inside an op whose subgraphs cannot be given outputs is left out."""
+        graph = self.model.proto.graph
+        taps = self._gather(graph)
+        graph.output.extend(map(_vector, taps.values()))
+        return taps
+
+    def _gather(self, body: Body) -> _Taps:
+        found: dict[Hashable, list[str]] = defaultdict(list)
+        for taps in (self._own[id(body)], *(self._lead_out(body, node) for node in list(body.node))):
+            for key, name in taps.items():
+                found[key].append(name)
+        return {
+            key: names[0] if len(names) == 1 else self.node(body, "Concat", *names, axis=0)
+            for key, names in found.items()
+        }
+
+    def _lead_out(self, body: Body, node: NodeProto) -> _Taps:
+        if function := self._functions.get(callee(node)):
+            return self._out_of_function(node, function)
+        op, graphs = op_name(node), list(subgraphs(node))
+        if op == "If":
+            return self._out_of_branches(node, graphs)
+        if op == "Loop" and graphs:
+            node.input.extend([""] * (2 - len(node.input)))
+            return self._out_of_loop(body, node, graphs[0], states=len(node.input) - 2, before=(2, 1))
+        scanned = next((each.i for each in node.attribute if each.name == "num_scan_inputs"), 0)
+        if op == "Scan" and graphs and self.opset >= 9:
+            return self._out_of_loop(body, node, graphs[0], states=len(node.input) - scanned, before=(0, 0))
+        return {}
+
+    def _out_of_branches(self, node: NodeProto, branches: list[GraphProto]) -> _Taps:
+        inner = [self._gather(each) for each in branches]
+        keys = list(dict.fromkeys(key for taps in inner for key in taps))
+        for branch, taps in zip(branches, inner, strict=True):
+            for key in keys:
+                branch.output.append(_vector(taps.get(key) or self.constant(branch, [], np.float32)))
+        return self._new_results(keys, node.output.append)
+
+    def _out_of_loop(
+        self, outer: Body, node: NodeProto, body: GraphProto, states: int, before: tuple[int, int]
+    ) -> _Taps:
+        """Each tap becomes a state of fixed size, which starts as zeros and keeps the latest values."""
+        taps, (inputs_before, outputs_before) = self._gather(body), before
+        for tap in taps.values():
+            state = self.name()
+            latest = self._head(body, self.node(body, "Concat", tap, state, axis=0), _KEPT_BY_A_LOOP)
+            node.input.insert(inputs_before + states, self.constant(outer, [0] * _KEPT_BY_A_LOOP, np.float32))
+            body.input.insert(inputs_before + states, _vector(state))
+            body.output.insert(outputs_before + states, _vector(latest))
+        return self._new_results(taps, lambda name: node.output.insert(states, name))
+
+    def _out_of_function(self, node: NodeProto, function: FunctionProto) -> _Taps:
+        if (called := function_id(function)) not in self._in_functions:
+            self._in_functions[called] = []  # ends the recursion of a function that calls itself
+            taps = self._gather(function)
+            function.output.extend(taps.values())
+            self._in_functions[called] = list(taps)
+        if keys := self._in_functions[called]:
+            node.output.extend(
+                self.name() for _ in range(len(function.output) - len(keys) - len(node.output))
+            )
+        return self._new_results(keys, node.output.append)
+
+    def _new_results(self, keys: Iterable[Hashable], add: Callable[[str], None]) -> _Taps:
+        results = {key: self.name() for key in keys}
+        for name in results.values():
+            add(name)
+        return results
+
+    def _flat(self, body: Body, value: str) -> str:
+        return self.node(body, "Reshape", value, self.constant(body, [-1]))
+
+    def _head(self, body: Body, vector: str, length: int) -> str:
+        if self.opset < 10:
+            return self.node(body, "Slice", vector, starts=[0], ends=[length])
+        return self.node(body, "Slice", vector, self.constant(body, [0]), self.constant(body, [length]))
+
+
+def _vector(name: str) -> Any:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])

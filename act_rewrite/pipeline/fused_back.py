@@ -1,0 +1,64 @@
+"""onnxruntime turns some spellings back into the kernel that they replaced, and so hides the rewrite."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from act_rewrite.catalog.recognise import recognise
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.expr.tree import bare
+from act_rewrite.gate.limits import check_limits
+from act_rewrite.measure.reference import Reference, Trial, record, try_model
+from act_rewrite.model.opsets import count_ops
+from act_rewrite.options import Options
+from act_rewrite.pipeline.evidence import Finding
+from act_rewrite.result import Check, Drift, Notice, OutputDrift
+from act_rewrite.rewriter.forms import contrib_op
+from act_rewrite.rewriter.plan import Plan
+
+
+def look_behind_fusion(
+    plan: Plan, reference: Reference, trial: Trial, drift: Drift, options: Options
+) -> Iterator[Finding]:
+    if options.opt_level == "off" or not (rebuilt := _rebuilt_kernels(plan, reference, trial)):
+        return
+    kernels = " and ".join(rebuilt)
+    message = f"onnxruntime fused the rewritten nodes into {kernels}, so drift and latency are that kernel's."
+    try:
+        with reference.runner.unoptimised() as runner:
+            plain = record(runner, reference.model, reference.samples, reference.label)
+            outputs = try_model(plain, runner, trial.model, trial.label, options.class_axes()).outputs
+    except CannotMeasure:
+        yield replace(drift, fused_back=rebuilt)
+        yield Notice("fused-back", f"{message} With optimisation off, the models do not run.")
+        return
+    yield replace(drift, fused_back=rebuilt, unoptimised=outputs)
+    if _broken_limits(outputs, options) - _broken_limits(trial.outputs, options):
+        message += " With optimisation off, drift is past a limit. --opt-level off would gate on that."
+    yield Notice("fused-back", message)
+
+
+def _rebuilt_kernels(plan: Plan, reference: Reference, trial: Trial) -> dict[str, int]:
+    """The activation kernels that ran although the saved file spells them out."""
+    before, after = (Counter(each.op for each in run.placement.kernels) for run in (reference, trial))
+    in_file = Counter[str]()
+    for op, count in count_ops(trial.model.proto)[0].items():
+        in_file[bare(op)] += count
+
+    possible = Counter[str]()
+    for each in plan.rewritten:
+        result = each.expr and recognise(each.expr, 1e-9)
+        if result and (kernel := contrib_op(result)):
+            possible.update(["Gelu", "BiasGelu"] if bare(kernel.op) == "Gelu" else [bare(kernel.op)])
+    rebuilt = (after - in_file) & possible
+    if not rebuilt and before == after:
+        rebuilt = Counter(bare(each.site.found) for each in plan.rewritten if each.site.carrier)
+    return dict(rebuilt)
+
+
+def _broken_limits(outputs: Sequence[OutputDrift], options: Options) -> set[str]:
+    return {
+        each.name
+        for each in check_limits(outputs, options)
+        if isinstance(each, Check) and each.outcome == "fail"
+    }

@@ -1,0 +1,48 @@
+"""Refuse, before any work is done, options that do not fit the model or that would cost the user a file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from act_rewrite.errors import UsageError
+from act_rewrite.files import Destination, Footprint
+from act_rewrite.measure.inputs.files import sample_files
+from act_rewrite.measure.inputs.saving import SAMPLE_NAME, is_one_file
+from act_rewrite.model.model import Model
+from act_rewrite.model.types import shape_of
+from act_rewrite.names import unknown
+from act_rewrite.options import CompareOptions
+
+
+def preflight(models: Sequence[Model], options: CompareOptions, others: Footprint) -> None:
+    """The first model is the reference. `others` is all that the run touches beside models and samples."""
+    _check_outputs_named(models[0], options)
+    samples = [] if options.inputs is None else sample_files(Path(options.inputs))
+    saved = [Destination("--save-inputs", each) for each in _saved_samples(options, others)]
+    (others + Footprint([*(file for each in models for file in each.files), *samples], saved)).check()
+
+
+def _check_outputs_named(model: Model, options: CompareOptions) -> None:
+    shapes = {each.name: shape_of(each.type.tensor_type) for each in model.proto.graph.output}
+    for by_output in (*options.drift_limits().values(), options.class_axes()):
+        for name in by_output:
+            if name is not None and name not in shapes:
+                raise unknown(name, shapes, "output")
+    for name, axis in options.class_axes().items():
+        named = [shape for output, shape in shapes.items() if name in (None, output)]
+        if all(shape is not None and not -len(shape) <= axis < len(shape) for shape in named):
+            raise UsageError(f"--class-axis {axis} is not an axis of {repr(name) if name else 'any output'}.")
+
+
+def _saved_samples(options: CompareOptions, others: Footprint) -> Iterator[Path]:
+    if options.save_inputs is None:
+        return
+    path = Path(options.save_inputs)
+    if is_one_file(path) or not path.is_dir():
+        yield path
+        return
+    folder = os.path.realpath(path)
+    if options.inputs is not None and os.path.realpath(options.inputs) == folder:
+        raise UsageError(f"--save-inputs {path} would overwrite the inputs. Choose another path.")
+    to_come = (each.path for each in others.writes if os.path.realpath(each.path.parent) == folder)
+    yield from (each for each in (*path.glob("*"), *to_come) if SAMPLE_NAME.fullmatch(each.name))

@@ -1,0 +1,143 @@
+"""onnxruntime, as a `Runtime`."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.options import RunOptions
+from act_rewrite.runtimes.protocol import CPU, Device, Kernel, Placement, Values
+from act_rewrite.runtimes.providers import Provider, choose_provider
+from act_rewrite.runtimes.wheels import conflict, library
+
+_LEVELS = {
+    "off": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_FATAL_ONLY = 4
+_MAX_MESSAGE = 400
+
+with suppress(CannotMeasure):
+    library()  # now, while the parent is still reading the model
+
+
+def device(options: RunOptions) -> Device:
+    provider = choose_provider(options, reason)
+    return Device(
+        provider=provider.name,
+        version=library().__version__,
+        name=provider.hardware,
+        software=provider.software,
+        drift_options=provider.drift_options,
+        conflict=conflict(),
+    )
+
+
+def load(graph: bytes, folder: Path, options: RunOptions, timed: bool) -> "Session":
+    return Session(graph, folder, choose_provider(options, reason), options, timed)
+
+
+def ops() -> set[str]:
+    schemas = library().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return {f"{each.domain}.{each.name}".removeprefix(".") for each in schemas}
+
+
+def reason(error: Exception) -> str:
+    """A message without its status prefix and the C++ locations of nested errors."""
+    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error) or type(error).__name__)
+    message = re.sub(
+        r"\S+\.(?:cc|cpp|h):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])?|\w+) ",
+        "",
+        message,
+    )
+    message = message.replace("Non-zero status code returned while running", "In")
+    message = " ".join(message.split()).rstrip(".")
+    if isinstance(error, MemoryError) or "bad_alloc" in message:
+        return "memory ran out"
+    if len(message) > _MAX_MESSAGE:
+        return f"{message[:150]} ... {message[150 - _MAX_MESSAGE :]}"
+    return message
+
+
+class Session:
+    """One that is not `timed` profiles its first run."""
+
+    def __init__(
+        self, graph: bytes, folder: Path, provider: Provider, options: RunOptions, timed: bool
+    ) -> None:
+        runtime = library()
+        settings = runtime.SessionOptions()
+        settings.log_severity_level = _FATAL_ONLY
+        settings.graph_optimization_level = getattr(
+            runtime.GraphOptimizationLevel, _LEVELS[options.opt_level]
+        )
+        settings.intra_op_num_threads = options.threads or 0
+        # Idle threads of one session would otherwise spin, and take the cores from the other.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        self._is_profiling = not timed
+        if self._is_profiling:
+            settings.enable_profiling = True
+            settings.profile_file_prefix = str(Path(tempfile.mkdtemp(), "profile"))
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+
+        self._provider, self._session = provider, provider.open(graph, settings, timed=timed)
+        self._outputs: list[str] = [each.name for each in self._session.get_outputs()]
+        self._kernels: tuple[Kernel, ...] = ()
+        self._quiet = runtime.RunOptions()
+        self._quiet.log_severity_level = _FATAL_ONLY
+
+    def run(self, sample: Values) -> Values:
+        outputs = self._session.run(None, sample, self._quiet)
+        if self._is_profiling:
+            self._kernels, self._is_profiling = _kernels(Path(self._session.end_profiling())), False
+        return dict(zip(self._outputs, outputs, strict=True))
+
+    def work(self, sample: Values) -> Callable[[], object]:
+        """On a GPU, the inputs are already there and the outputs stay there."""
+        memory = self._provider.memory
+        takes_tensors = all(not isinstance(each, list) and each.dtype != object for each in sample.values())
+        gives_tensors = all(each.type.startswith("tensor") for each in self._session.get_outputs())
+        if memory is None or not (takes_tensors and gives_tensors):
+            return partial(self._session.run, self._outputs, sample, self._quiet)
+
+        binding, card = self._session.io_binding(), self._provider.card
+        for name, array in sample.items():
+            binding.bind_ortvalue_input(name, library().OrtValue.ortvalue_from_numpy(array, memory, card))
+        binding.synchronize_inputs()
+
+        def run() -> None:
+            for name in self._outputs:  # bound afresh, since an output's shape may depend on the run
+                binding.bind_output(name, memory, card)
+            self._session.run_with_iobinding(binding, self._quiet)
+            binding.synchronize_outputs()
+
+        return run
+
+    def placement(self) -> Placement:
+        on_cpu: set[str] = set()
+        if len({kernel.provider for kernel in self._kernels}) > 1:
+            parts = self._session.get_provider_graph_assignment_info()
+            on_cpu = {node.name for each in parts if each.ep_name == CPU for node in each.get_nodes()}
+        threads = self._session.get_session_options().intra_op_num_threads
+        return Placement(self._kernels, frozenset(on_cpu), threads or None)
+
+
+def _kernels(profile: Path) -> tuple[Kernel, ...]:
+    events: list[Any] = json.loads(profile.read_text("utf-8", "replace"), strict=False)
+    profile.unlink()
+    ran = {
+        (each["args"].get("node_index"), each["name"]): Kernel(
+            each["args"]["op_name"], each["args"]["provider"]
+        )
+        for each in events
+        if each["cat"] == "Node" and "provider" in each["args"]
+    }
+    return tuple(kernel for kernel in ran.values() if not kernel.op.startswith("Memcpy"))

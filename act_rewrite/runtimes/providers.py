@@ -1,0 +1,149 @@
+"""Choose one of onnxruntime's execution providers, and prove that it works before anything is measured."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.names import fold, unknown
+from act_rewrite.options import RunOptions
+from act_rewrite.runtimes.protocol import CPU, CUDA, TENSORRT, WEBGPU
+from act_rewrite.runtimes.wheels import conflict, library
+
+_SUFFIX = "ExecutionProvider"
+_PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+_NO_TF32 = {"use_tf32": "0"}  # TF32 is as coarse as the gap between the erf and tanh GELUs
+
+_CHOICES = {
+    "cpu": [CPU],
+    "cuda": [CUDA],
+    "webgpu": [WEBGPU],
+    "gpu": [CUDA, WEBGPU],
+    "auto": [CUDA, WEBGPU, CPU],
+}
+_chosen: dict[object, "Provider"] = {}
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    options: Mapping[str, str] = field(default_factory=dict)
+    drift_options: Mapping[str, str] = field(default_factory=dict)
+    memory: str | None = None
+    """onnxruntime's name for the device's own memory, if tensors can be bound there."""
+    plugin: Any = None
+    hardware: str | None = None
+    software: bool = False
+
+    @property
+    def card(self) -> int:
+        return int(self.options.get("device_id", 0))
+
+    def open(self, graph: bytes, settings: Any, *, timed: bool) -> Any:
+        """An InferenceSession. onnxruntime falls back to the CPU in silence, so its providers are checked."""
+        exact = {} if timed else self.drift_options
+        providers: list[tuple[str, dict[str, str]]] | None
+        if self.plugin is not None:
+            settings.add_provider_for_devices([self.plugin], {**exact, **self.options})
+            providers = None
+        elif self.name == TENSORRT:  # what it does not take goes to CUDA, as in deployment
+            providers = [(TENSORRT, {**self.options}), (CUDA, {**exact, "device_id": str(self.card)})]
+        else:
+            providers = [(self.name, {**exact, **self.options})]
+        session = library().InferenceSession(graph, settings, providers, enable_fallback=0)
+        if self.name not in session.get_providers():
+            raise CannotMeasure("device", f"onnxruntime could not start {self.name}. {_advice(self.name)}")
+        return session
+
+
+def choose_provider(options: RunOptions, reason: Callable[[Exception], str]) -> Provider:
+    """The one that was asked for. `auto` takes a hardware GPU if one works, and else the CPU."""
+    key = (options.device, options.provider, *options.provider_options.items())
+    if key not in _chosen:
+        _chosen[key] = _first_that_works(options, reason)
+    return _chosen[key]
+
+
+def _first_that_works(options: RunOptions, reason: Callable[[Exception], str]) -> Provider:
+    library()
+    names = _CHOICES[options.device] if options.provider is None else [_full_name(options.provider)]
+    obstacles = []
+    for name in names:
+        try:
+            provider = replace(_find(name), options=dict(options.provider_options))
+            if provider.software and CPU in names:
+                continue
+            if name != CPU:
+                _probe(provider)
+        except CannotMeasure as obstacle:
+            obstacles.append(str(obstacle))
+        except Exception as error:
+            obstacles.append(f"{name} does not start: {reason(error)}.")
+        else:
+            return provider
+    raise CannotMeasure("device", " ".join([*obstacles, "To measure on the CPU, pass --device cpu."]))
+
+
+def _full_name(typed: str) -> str:
+    known = {*library().get_all_providers(), *library().get_available_providers(), WEBGPU}
+    for name in known:
+        if fold(typed) in (fold(name), fold(name.removesuffix(_SUFFIX))):
+            return str(name)
+    short = "exec" not in fold(typed)
+    raise unknown(typed, sorted(name.removesuffix(_SUFFIX) if short else name for name in known), "provider")
+
+
+def _find(name: str) -> Provider:
+    if name == WEBGPU:
+        return _webgpu()
+    return _nvidia(name) if name in (CUDA, TENSORRT) else _built_in(name)
+
+
+def _built_in(name: str) -> Provider:
+    if name not in library().get_available_providers():
+        raise CannotMeasure("device", f"This onnxruntime has no {name}. {conflict() or _advice(name)}")
+    return Provider(name)
+
+
+def _nvidia(name: str) -> Provider:
+    provider = _built_in(name)
+    with suppress(Exception):  # the libraries may be on the system's path, and the probe will tell
+        library().preload_dlls()
+    return replace(provider, drift_options=_NO_TF32, memory="cuda")
+
+
+def _webgpu() -> Provider:
+    adapters = sorted(_webgpu_adapters(), key=lambda each: each.device.type.name != "GPU")
+    if not adapters:
+        raise CannotMeasure("device", f"WebGPU found no adapter. {_advice(WEBGPU)}")
+    device = adapters[0].device
+    software = device.type.name != "GPU"
+    hardware = "software adapter" if software else device.metadata.get("Description") or device.vendor
+    return Provider(WEBGPU, memory="webgpu", plugin=adapters[0], hardware=hardware or None, software=software)
+
+
+@cache
+def _webgpu_adapters() -> list[Any]:
+    if find_spec("onnxruntime_ep_webgpu") is None:
+        message = "The WebGPU plugin is not installed: install act-rewrite's `webgpu` extra."
+        raise CannotMeasure("device", message)
+    import onnxruntime_ep_webgpu
+
+    library().register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+    return [each for each in library().get_ep_devices() if each.ep_name == WEBGPU]
+
+
+def _probe(provider: Provider) -> None:
+    from onnx import parser
+
+    provider.open(parser.parse_model(_PROBE).SerializeToString(), library().SessionOptions(), timed=False)
+
+
+def _advice(name: str) -> str:
+    return {
+        CUDA: "CUDA needs a GPU, its driver, and the onnxruntime-gpu wheel in place of onnxruntime.",
+        WEBGPU: "It needs a GPU with a Vulkan, Metal or Direct3D 12 driver.",
+    }.get(name, "Install a build of onnxruntime that includes it, and the libraries that it needs.")

@@ -1,0 +1,104 @@
+"""The worker process: it answers pickled calls on stdin, and ends when that closes.
+
+python -m act_rewrite.runtimes.serve RUNTIME SCRATCH_FOLDER
+"""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, BinaryIO, cast
+
+from act_rewrite.errors import ActRewriteError, CannotMeasure
+from act_rewrite.options import RunOptions
+from act_rewrite.runtimes.protocol import Device, Loaded, Placement, Refused, Runtime, Values
+
+
+class Server:
+    """The calls that the parent can make. It knows a loaded model by a number."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._numbers = runtime, count()
+        self._models: dict[int, Loaded] = {}
+        self._work: dict[int, Callable[[], object]] = {}
+
+    def device(self, options: RunOptions) -> Device:
+        return self._runtime.device(options)
+
+    def ops(self) -> set[str]:
+        return self._runtime.ops()
+
+    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool) -> int:
+        number = next(self._numbers)
+        self._models[number] = self._runtime.load(graph, folder, options, timed)
+        return number
+
+    def unload(self, number: int) -> None:
+        self._work.pop(number, None)
+        del self._models[number]
+
+    def run(self, number: int, sample: Values) -> Values:
+        return self._models[number].run(sample)
+
+    def placement(self, number: int) -> Placement:
+        return self._models[number].placement()
+
+    def bind(self, number: int, sample: Values) -> None:
+        self._work[number] = self._models[number].work(sample)
+
+    def time(self, number: int, repeats: int) -> float:
+        """The seconds that so many runs on the bound sample take."""
+        work, start = self._work[number], time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return time.perf_counter() - start
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> object:
+        """The result of a call, or the exception that the parent is to raise."""
+        try:
+            return getattr(self, method)(*arguments)
+        except (ActRewriteError, CannotMeasure) as error:
+            return error
+        except Exception as error:
+            return Refused(self._runtime.reason(error))
+
+
+def _listen(source: BinaryIO, calls: SimpleQueue[Any], scratch: str) -> None:
+    """Runs beside the model, so that the parent's end is noticed even in an endless loop."""
+    try:
+        while True:
+            calls.put(pickle.load(source))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+
+def main(runtime: str, scratch: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a runtime prints goes to the log
+    calls: SimpleQueue[Any] = SimpleQueue()
+    listener = Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), calls, scratch), daemon=True)
+    listener.start()
+    server = Server(cast(Runtime, import_module(f"act_rewrite.runtimes.{runtime}")))
+    try:
+        while True:
+            pickle.dump(server.answer(*calls.get()), replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+    except BrokenPipeError:
+        listener.join()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

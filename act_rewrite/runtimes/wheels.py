@@ -1,0 +1,46 @@
+"""Import onnxruntime, whose wheels all install the same files and so damage each other."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from act_rewrite.errors import CannotMeasure
+
+_WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
+
+
+@cache
+def library() -> Any:
+    try:
+        import onnxruntime
+    except Exception as error:
+        message = f"onnxruntime cannot be imported ({error}). {_repair()} Or pass --no-verify."
+        raise CannotMeasure("device", message) from error
+    if not hasattr(onnxruntime, "InferenceSession"):
+        message = "The onnxruntime package is empty: removing one of two wheels took the files of both."
+        raise CannotMeasure("device", f"{message} {_repair()}")
+    onnxruntime.disable_telemetry_events()  # Windows builds ignore the environment variable
+    return onnxruntime
+
+
+@cache
+def installed() -> dict[str, str]:
+    """The version of each wheel, read without importing it."""
+    from importlib import metadata
+
+    versions = {}
+    for wheel in _WHEELS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[wheel] = metadata.version(wheel)
+    return versions
+
+
+def conflict() -> str | None:
+    if len(installed()) < 2:
+        return None
+    return f"{' and '.join(installed())} are both installed, and the later one hides the other. {_repair()}"
+
+
+def _repair() -> str:
+    wheels = list(installed()) or ["onnxruntime"]
+    return f"Run `pip uninstall -y {' '.join(wheels)}`, and then `pip install {wheels[-1]}`."

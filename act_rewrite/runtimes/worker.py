@@ -1,0 +1,139 @@
+"""Start, call and kill the process in which a runtime lives."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from threading import Event, Timer
+from typing import Any, Self
+
+from act_rewrite.errors import CannotMeasure
+
+_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",  # from 1.29, onnxruntime otherwise reports model file names to Microsoft
+    "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with the model's
+}
+_LOG_TAIL = 300
+
+
+class Lost(Exception):
+    """The worker is gone, with all that it had loaded. The message completes "The runtime ..."."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Worker:
+    """A runtime's process, which starts on the first call and again on the first after it was lost."""
+
+    def __init__(self, runtime: str = "onnxruntime") -> None:
+        self.runtime = runtime
+        self._process: _Process | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def start_early(self) -> None:
+        """Let the runtime's imports overlap the caller's. A failure waits for the first call."""
+        with suppress(CannotMeasure):
+            self._started()
+
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        """A method of `serve.Server`."""
+        try:
+            answer = self._started().exchange((method, arguments), timeout)
+        except BaseException:
+            self.stop()  # after a broken exchange, neither side knows where the next message starts
+            raise
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.end()
+
+    def _started(self) -> "_Process":
+        try:
+            self._process = self._process or _Process(self.runtime)
+        except OSError as error:
+            message = f"A process for {self.runtime} cannot be started: {error}. Pass --no-verify."
+            raise CannotMeasure("device", message) from error
+        return self._process
+
+
+class _Process:
+    """Started by `subprocess`, because `multiprocessing` would import a caller's main module again."""
+
+    def __init__(self, runtime: str) -> None:
+        with ExitStack() as stack:
+            scratch = tempfile.mkdtemp(prefix="act-rewrite-")
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": scratch}
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "act_rewrite.runtimes.serve", runtime, scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | _ENVIRONMENT | paths,
+            )
+            stack.push(self._child)
+            stack.callback(self._child.kill)
+            self._cleanup = stack.pop_all()
+
+    def exchange(self, call: object, timeout: float | None) -> object:
+        assert self._child.stdin and self._child.stdout
+        overdue = Event()
+
+        def give_up() -> None:
+            overdue.set()
+            self._child.kill()
+
+        alarm = Timer(timeout or 0, give_up)
+        try:
+            if timeout is not None:
+                alarm.start()
+            pickle.dump(call, self._child.stdin, pickle.HIGHEST_PROTOCOL)
+            self._child.stdin.flush()
+            return pickle.load(self._child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            if overdue.is_set():
+                raise Lost("timeout", f"took longer than {timeout:g} s") from error
+            raise self._cause_of_death() from error
+        finally:
+            alarm.cancel()
+
+    def end(self) -> None:
+        with suppress(OSError):  # closing the pipe tries to send what a dead worker did not take
+            self._cleanup.close()
+        self._child.wait()
+
+    def _cause_of_death(self) -> Lost:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(5)
+        status = self._child.returncode
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
+        if "MemoryError" in last_words or "bad_alloc" in last_words:
+            return Lost("memory", "ran out of memory")
+        if status is None or status >= 0:
+            cause = f"exit code {status}"
+        else:
+            cause = {int(each): each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+        if cause == "SIGKILL":
+            return Lost("memory", "was killed (SIGKILL), as happens when memory runs out")
+        return Lost("crash", f"crashed ({cause}: {last_words})" if last_words else f"crashed ({cause})")
