@@ -76,7 +76,8 @@ class RunOptions:
     def run_options(self) -> "RunOptions":
         """This group alone, as plain data that can be sent to another process."""
         values = {each.name: getattr(self, each.name) for each in fields(RunOptions)}
-        return RunOptions(**values | {"provider_options": dict(self.provider_options)})
+        values["provider_options"] = dict(self.provider_options)
+        return RunOptions(**values)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from act_rewrite.measure.change import Change
@@ -11,10 +12,11 @@ from act_rewrite.measure.reference import Reference, run_sample
 from act_rewrite.measure.taps import Tapper, Writer
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Scope, index_scopes
-from act_rewrite.model.walk import subgraphs, within
+from act_rewrite.model.walk import Body, subgraphs, within
 
 _ELEMENTS_IN_ALL = 1 << 23
 _ELEMENTS_AT_LEAST = 1 << 12
+_STRETCH = 1 << 16  # leaves a float32 below 1 eight bits of fraction
 
 
 def local_errors(reference: Reference, saved: Model, changes: Sequence[Change]) -> dict[str, float]:
@@ -37,24 +39,39 @@ def local_errors(reference: Reference, saved: Model, changes: Sequence[Change]) 
 
 
 def disturbed(model: Model, changes: Sequence[Change], shares: Mapping[str, float]) -> Model:
-    """The model with each element of each change's result off by a random share, of that size on average."""
+    """The model with each element of each change's result off by a share of that size, on average."""
     writer, scopes = Writer(model), index_scopes(model)
     for seed, each in enumerate(changes):
         body, clean = writer.bodies[each.scope], writer.name()
         producer = scopes[each.scope].producers[each.result]
         body.node[producer.position].output[producer.outputs.index(each.result)] = clean
 
-        reach = shares[each.name] * math.sqrt(3)
-        bounds = {"low": 1 - reach, "high": 1 + reach}
-        factor = writer.node(
-            body, "RandomUniformLike", clean, dtype=TensorProto.FLOAT, seed=float(seed), **bounds
-        )
+        factor = _factor_near_one(writer, body, clean, shares[each.name] * math.sqrt(3), seed)
         if len(each.types) == 1:
             factor = writer.node(body, "Cast", factor, to=min(each.types))
         elif writer.opset >= 15:
             factor = writer.node(body, "CastLike", factor, clean)
         body.node.add(op_type="Mul", input=[clean, factor], output=[each.result], name=writer.name())
     return writer.finish()
+
+
+def _factor_near_one(writer: Writer, body: Body, value: str, reach: float, seed: int) -> str:
+    """Evenly spread within `reach` of 1. Like a rounding error, it follows from the value's late digits.
+
+    A random op would not do: onnxruntime has no kernel for one from opset 22.
+    """
+
+    def op(name: str, *operands: str | float) -> str:
+        names = (
+            each if isinstance(each, str) else writer.constant(body, each, np.float32) for each in operands
+        )
+        return writer.node(body, name, *names)
+
+    magnitude = op("Log", op("Abs", writer.node(body, "Cast", value, to=TensorProto.FLOAT)))
+    bounded = op("Tanh", op("Div", magnitude, 16))  # also at 0 and at infinity
+    stretched = op("Mul", bounded, _STRETCH + seed + 0.5)
+    fraction = op("Sub", stretched, op("Floor", stretched))
+    return op("Add", op("Mul", op("Sub", fraction, 0.5), 2 * reach), 1)
 
 
 def _graft(writer: Writer, change: Change, saved: Scope) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,8 @@ _MAX_RANK = 32
 _TINY = 4  # a float input with this few elements, beside a larger one, is taken for a setting
 _SEQUENCE_LENGTH = 3
 _MEANS_AND_DEVIATIONS = ((1, 1), (-1, 1), (0, 10), (10, 1), (-10, 1), (0, 0.01), (0, 1000))
+# A voice is a vector of about unit length. A longer one makes a model speak for minutes, at any volume.
+_VOICE = re.compile(r"(speaker|spk|voice)_?(emb|vec)|(?<![a-z])(style|ref_s|[dx]_?vector)s?(?![a-z])")
 _ANOTHER_STREAM = 1 << 32
 _WORDS = np.array(["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"], dtype=object)
 
@@ -195,9 +198,11 @@ class Generator:
             return always(1 if clues.role == "mask" else 0)
         if each.is_float:
             is_setting = math.prod(shape) <= _TINY < most_elements and clues.role == "data"
-            return (
-                between(0.5, 1) if is_setting else _Draw(each, shape, "normal", guess.mean, guess.deviation)
-            )
+            if is_setting:
+                return between(0.5, 1)
+            if _VOICE.search(each.name.lower()) and 0 < len(shape) <= 2 and shape[-1]:
+                return _Draw(each, shape, "normal", 0, guess.deviation / math.sqrt(shape[-1]))
+            return _Draw(each, shape, "normal", guess.mean, guess.deviation)
         if each.dtype == bool:
             if math.prod(shape) > 1:
                 return between(0, 1)
