@@ -30,7 +30,8 @@ def test_the_main_job_needs_no_flags(name, sites, status):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_model_runs_on_generated_inputs_and_equals_itself(name):
-    result = compared(fetch(name), fetch(name), samples=2)
+    short = {"sequence_length": 8} if name == "kokoro" else {}
+    result = compared(fetch(name), fetch(name), samples=2, dims=short)
     assert (result.verdict, {each.max_abs for each in result.drift.outputs}) == ("pass", {0})
 
 
@@ -83,3 +84,20 @@ def test_sites_inside_the_branches_of_silero_are_rewritten():
 
 def test_dynamic_quantisation_is_warned_of():
     assert "dynamic-quantisation" in codes(measured(fetch("minilm-int8"), gelu="tanh", dry_run=True).warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("minilm-int8", {"forms": {"sqrt": "pow"}}),
+        ("kokoro", {"forms": {"sigmoid": "tanh"}, "dims": {"sequence_length": 8}, "samples": 2}),
+    ],
+)
+def test_an_exact_respelling_passes_in_a_sensitive_model(name, options):
+    result = measured(fetch(name), **options, dry_run=True)
+    assert result.verdict == "pass"
+    assert result.drift.sensitivity.local_rel_l2 < 1e-6 < 1e-3 < result.drift.outputs[0].departure
+
+
+def test_piper_rounds_its_durations_so_that_a_change_may_not_show():
+    assert "unseen-change" in codes(measured(fetch("piper"), gelu="tanh", dry_run=True).warnings)

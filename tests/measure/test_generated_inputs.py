@@ -137,3 +137,23 @@ def test_when_nothing_runs_the_input_and_the_options_are_named():
     assert (result.exit_code, result.output, codes(result.failures)) == (4, None, ["run"])
     assert all(word in result.failures[0].message for word in ("--inputs", "--shape audio=BxT", "--dim T=N"))
     assert measured(model, dims={"B": 7, "T": 111}).verdict == "pass"
+
+
+def test_a_decoders_cache_is_its_own_first_step():
+    nodes = "e = Gather(table, ids) present_key = Concat<axis = 1>(past_key, e) y = Neg(present_key)"
+    signature = """(int64[batch, sequence_length] ids, float[batch, past_sequence_length, 4] past_key) =>
+                   (float[?, ?, 4] y, float[?, ?, 4] present_key)"""
+    cache = inputs_for(nodes, signature, table=(table := noise(9, 4) + 100))["past_key"]
+    assert cache.size
+    assert np.isin(cache, table).all()
+
+
+def test_a_voice_has_unit_length():
+    voice = inputs_for("y = Neg(style)", "(float[1, 256] style) => (float[1, 256] y)")["style"]
+    assert np.linalg.norm(voice) == pytest.approx(1, abs=0.15)
+
+
+def test_two_thousand_inputs():
+    names = [f"v{n}" for n in range(2000)]
+    signature = f"({', '.join(f'float[N] {name}' for name in names)}) => (float[N] y)"
+    assert len(inputs_for(f"y = Sum({', '.join(names)})", signature, {"samples": 1})) == 2000

@@ -76,7 +76,9 @@ def test_matching_hides_no_fault(wrong):
 def test_many_rows_may_not_come_and_go_although_all_tie():
     tied = np.full((1, 50), 0.5)
     for count, hidden in ((5, True), (6, False)):
-        found = drift(detections(scores=tied), detections(scores=tied, boxes=replaced(*range(50 - count, 50))))
+        found = drift(
+            detections(scores=tied), detections(scores=tied, boxes=replaced(*range(50 - count, 50)))
+        )
         assert (found["boxes"].max_abs == 0) == hidden
 
 
@@ -112,7 +114,9 @@ def test_an_approximation_before_topk_is_held_to_its_limit_row_by_row():
 def test_the_rows_of_non_max_suppression_are_matched():
     nodes = """l = Mul(x, 0.02) m = Add(l, -4.5) s = Sigmoid(m) kept = NonMaxSuppression(coord, s, k, half)
                i = Gather<axis = 1>(kept, two) boxes = Gather<axis = 1>(coord, i) scores = Gather<axis = 2>(s, i)"""
-    signature = "(float[1, 1, 2000] x, float[1, 2000, 4] coord) => (float[1, R, 4] boxes, float[1, 1, R] scores)"
+    signature = (
+        "(float[1, 1, 2000] x, float[1, 2000, 4] coord) => (float[1, R, 4] boxes, float[1, 1, R] scores)"
+    )
     model = build(nodes, signature, k=np.array([200]), half=[0.9], two=np.array(2))
     result = measured(model, forms={"sigmoid": "tanh"})
     boxes = result.drift.outputs[0]

@@ -75,7 +75,10 @@ def test_generated_samples_find_a_fault_in_a_rare_branch(condition, inputs):
 def test_what_the_user_fixed_is_not_varied_to_reach_a_branch():
     model = branching("c = Equal(mode, three)", ", int64 mode")
     result = compared(model, model, ranges={"mode": (0, 1)}, max_abs=0)
-    assert (result.drift.branches_not_run, codes(result.warnings)) == (["choice/then_branch"], ["unexercised"])
+    assert (result.drift.branches_not_run, codes(result.warnings)) == (
+        ["choice/then_branch"],
+        ["unexercised"],
+    )
 
 
 def test_a_branch_that_only_the_second_model_has_is_reported():
@@ -93,7 +96,10 @@ def test_a_changed_site_that_never_ran_is_inconclusive_under_a_limit_and_else_a_
 
 def test_an_idle_site_that_keeps_its_function_is_a_warning(first_steps):
     result = measured(merged_decoder(), inputs=first_steps, max_abs=1e-5)
-    assert (result.verdict, {each.name: each.ran for each in result.sites}) == ("pass", {"a": False, "b": True})
+    assert (result.verdict, {each.name: each.ran for each in result.sites}) == (
+        "pass",
+        {"a": False, "b": True},
+    )
     assert "unexercised" in codes(result.warnings)
 
 
@@ -109,7 +115,9 @@ def test_a_site_in_a_loop_ran_if_the_loop_turned(turns, ran):
 
 
 def test_a_site_that_got_only_empty_tensors_did_not_run():
-    nodes = "c = Greater(x, 99) found = Compress(x, c) g = com.microsoft.Gelu(found) y = Concat<axis = 0>(x, g)"
+    nodes = (
+        "c = Greater(x, 99) found = Compress(x, c) g = com.microsoft.Gelu(found) y = Concat<axis = 0>(x, g)"
+    )
     result = measured(build(nodes, "(float[N] x) => (float[M] y)"), gelu="hard", max_abs=1)
     assert (result.sites[0].ran, codes(result.failures)) == (False, ["unexercised"])
 

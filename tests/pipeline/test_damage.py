@@ -10,8 +10,8 @@ from tests.pipeline.damage import spoil
 
 NODES = """
     m = MatMul(x, w) site = com.microsoft.QuickGelu(m)
-    chosen = If(flag) <then_branch = t () => (float[16, 32] left) { left = com.microsoft.FastGelu(site) },
-                       else_branch = e () => (float[16, 32] right) { right = Neg(site) }>
+    chosen = If(flag) <then_branch = t () => (left) { left = com.microsoft.FastGelu(site) },
+                       else_branch = e () => (right) { right = Neg(site) }>
     logits = MatMul(chosen, w) masked = Where(visible, logits, -1e9) tiny = Mul(chosen, 0.01)
     spot = Reshape(logits, image) huge = Mul(chosen, 1e6)"""
 SIGNATURE = """(float[16, 32] x, bool flag) =>

@@ -7,6 +7,7 @@ import pytest
 
 from act_rewrite.measure.latency import Race
 from act_rewrite.model.opsets import count_ops
+from act_rewrite.pipeline.search.ladder import Ladder
 from tests.helpers import ERF_GELU, MOBILENET, build, cli, measured, ops
 
 # Three sites, of which only the first matters to the output.
@@ -130,3 +131,37 @@ def test_a_search_with_the_real_clock_gives_a_model_of_the_same_function():
     result = searched(MOBILENET, time_budget=1)
     assert result.verdict == "pass"
     assert_reproducible(MOBILENET, result)
+
+
+def test_the_last_gate_takes_every_sample(prices):
+    np.savez("in.npz", **{"x": np.float32([2, 3]), "x@1": np.float32([9, 10])})
+    result = searched(build(ERF_GELU), gelu="sigmoid", inputs="in.npz", max_abs=1e-3)
+    assert (result.exit_code, result.output, result.inputs.samples) == (1, None, 2)
+
+
+@pytest.mark.parametrize("limit", [{"max_abs": {"a": 0}}, {"min_top1": 1}])
+def test_an_output_with_no_limit_is_kept_within_rounding(prices, limit):
+    prices.update(Softplus=50, Exp=50)
+    nodes = "a = Neg(x) s = Softplus(x) b = ReduceMean<axes = [1]>(s)"
+    result = searched(build(nodes, "(float[8, 64] x) => (float[8, 64] a, float[8, 1] b)"), **limit)
+    assert (result.verdict, result.drift.outputs[1].max_abs < 1e-3) == ("pass", True)
+    assert "faster, but over the limit" in [each.outcome for each in result.search.candidates]
+
+
+def test_an_original_that_does_not_run_is_searched_from_its_lowering(prices):
+    signature = "(float[8, 4] x) => (float[8, 4] y)"
+    result = searched(build("y = com.microsoft.GemmFastGelu(x, w)", signature, w=np.eye(4).tolist()))
+    assert (result.exit_code, result.remaining) == (0, {})
+
+
+def test_a_lead_that_a_second_timing_does_not_bear_out_is_dropped(prices, monkeypatch):
+    prices.update(Clip=1, Add=1)
+    confirm = Ladder.confirm
+    monkeypatch.setattr(Ladder, "confirm", lambda *arguments: prices.clear() or confirm(*arguments))
+    result = searched(MOBILENET)
+    assert result.search.conclusion == "Nothing is faster; the model is unchanged."
+    assert "not faster when timed again" in [each.outcome for each in result.search.candidates]
+
+
+def test_an_unchanged_model_gets_no_advice_on_how_to_repeat_that(prices):
+    assert "keep" not in cli(build("y = Relu(x)"), "--auto").stdout

@@ -25,7 +25,13 @@ def test_the_saved_file_is_held_to_rounding(dtype, error, verdict, monkeypatch):
 
 
 def test_one_wrong_element_among_a_million_fails(monkeypatch):
-    spoil(monkeypatch, "y", "bad = Add(good, one)", one=np.eye(1, 10**6, 777, np.float32)[0] / 10)
+    spoil(
+        monkeypatch,
+        "y",
+        "v = Gather(good, at) w = Add(v, bit) bad = ScatterElements(good, at, w)",
+        at=[777],
+        bit=np.float32(0.1),
+    )
     result = measured(build(FAST_GELU), dims={"N": 10**6}, samples=1)
     assert (result.drift.outputs[0].rel_l2 < 1e-3, result.verdict) == (True, "fail")
 
@@ -73,7 +79,12 @@ def test_the_wrong_site_is_found_among_right_ones(monkeypatch):
 
 
 def test_a_site_that_gives_nan_which_the_model_swallows_fails(monkeypatch):
-    spoil(monkeypatch, "g", "c = Sub(good, half) r = Sqrt(c) s = Sub(r, r) bad = Add(good, s)", half=np.float32(0.5))
+    spoil(
+        monkeypatch,
+        "g",
+        "c = Sub(good, half) r = Sqrt(c) s = Sub(r, r) bad = Add(good, s)",
+        half=np.float32(0.5),
+    )
     result = measured(build("g = Sigmoid(x) n = IsNaN(g) y = Where(n, x, g)"), **EXACT)
     assert (result.verdict, result.drift.sensitivity.local_rel_l2) == ("fail", np.inf)
 

@@ -3,10 +3,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import onnx
 import pytest
 from markdown_it import MarkdownIt
 
+from act_rewrite.report.summary import summarise
+from act_rewrite.result import Latency, Result
 from tests.helpers import FAST_GELU, TRANSFORMER, build, cli, save
 
 HOSTILE = (
@@ -100,3 +103,38 @@ def test_the_terminal_report_fits_one_screen_however_large_the_model():
     model = build(nodes, f"(float[N] x) => ({', '.join(f'float[N] y{n}' for n in range(200))})")
     assert len(cli(model, "--gelu=sigmoid", "--max-abs=0").stdout.splitlines()) <= 25
     assert "y199" in cli(model, "--gelu=sigmoid", "--verbose").stdout
+
+
+def test_main_outputs_come_first_and_cache_tensors_share_a_row():
+    caches = [f"present_{n}" for n in range(20)]
+    nodes = f"{FAST_GELU} logits = Add(y, 50) " + " ".join(f"{name} = Neg(y)" for name in caches)
+    signature = f"(float[N] x) => ({', '.join(f'float[N] {name}' for name in [*caches, 'logits'])})"
+    shown = cli(build(nodes, signature), "--gelu=sigmoid", "--no-latency").stdout
+    assert shown.index("logits") < shown.index("worst of 20 cache tensors")
+    assert "present_7" in cli("model.onnx", "--gelu=sigmoid", "--no-latency", "--verbose").stdout
+
+
+def test_the_row_for_optimisation_off_is_shown_only_where_it_differs():
+    hidden = build("g = com.microsoft.FastGelu(x) y = Neg(g)", "(float[4096] x) => (float[4096] y)")
+    assert "(optimisation off)" in cli(hidden, "--no-latency").stdout
+    shown = cli(TRANSFORMER, "--gelu=sigmoid", "--no-latency", "--dry-run").stdout
+    assert ("fused the rewritten nodes" in shown, "(optimisation off)" in shown) == (True, False)
+
+
+@pytest.mark.parametrize(("low", "words"), [(0.99, "no measurable difference"), (1.005, "within 2%")])
+def test_a_sure_but_small_change_of_speed_is_called_that(low, words):
+    times = {"original_ms": 1, "rewritten_ms": 1, "original_times_ms": [1], "rewritten_times_ms": [1]}
+    latency = Latency(ratio=1.01, low=low, high=1.015, verdict="same", **times)
+    sections = summarise(Result(command="compare", verdict="pass", model="a", latency=latency)).sections
+    assert sections[0].lines[0].startswith(f"{words}:")
+
+
+def test_samples_of_several_shapes_show_their_range():
+    np.savez("in.npz", **{"x": np.ones(3), "x@1": np.ones(8)})
+    assert "x (3-8)" in cli(build(FAST_GELU), "--inputs=in.npz", "--no-latency").stdout
+
+
+def test_the_opset_is_mentioned_only_to_those_who_avoid_a_newer_op():
+    model = build("y = Gelu(x)", opset=20, ir=9)
+    assert "lower the opset" not in cli(model, "--gelu=tanh", "--no-verify").stdout
+    assert "lower the opset" in cli(model, "--avoid=Gelu", "--no-verify").stdout

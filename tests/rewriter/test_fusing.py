@@ -3,8 +3,10 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
+from act_rewrite.rewriter.kernels import Kernels
 from tests.helpers import MOBILENET, X, build, close, codes, edit, edited, erf, noise, ops, run
 
 IMAGE = "(float[1, 2, 4, 4] x) => (float[1, 3, 4, 4] y)"
@@ -210,3 +212,40 @@ def test_scales_are_left_where_the_channels_are_not_known():
         build("r = Relu(x) y = Mul(r, 3)", "(float[1, C, 4, 4] x) => (float[1, C, 4, 4] y)"), fold_scales=True
     )
     assert (result.folded_scales, codes(result.warnings)) == (0, ["nothing-folded"])
+
+
+HARD_SWISH = f"c = Conv<{PADS}>(x, w) g = HardSigmoid<alpha = 0.16666667>(c) y = Mul(c, g)"
+
+
+def test_an_avoided_op_is_not_hidden_inside_a_fused_one():
+    model = build(HARD_SWISH, IMAGE, **CONV)
+    assert edit(model, fuse=True).needs_onnxruntime == "1.30"
+    assert ops(edited(model, fuse=True, avoid="HardSwish")) == ops(model)
+
+
+def test_hardswish_is_not_fused_for_a_release_that_lacks_it(monkeypatch):
+    monkeypatch.setattr("act_rewrite.pipeline.rewrite.kernels_for", lambda *_: Kernels(release="1.29.1"))
+    (site,) = edit(build(HARD_SWISH, IMAGE, **CONV), fuse=True).sites
+    assert site.reason == "FusedConv takes HardSwish only from onnxruntime 1.30, and this is 1.29.1"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "signature", "weights", "reason"),
+    [
+        (f"c = Conv<{PADS}>(x, w) y = Relu(c)", IMAGE, CONV, None),
+        (
+            f"c = Conv<{PADS}>(x, w) y = Tanh(c)",
+            IMAGE,
+            CONV,
+            "CUDA's FusedConv takes only Relu, and only float32",
+        ),
+        ("c = Gemm(x, w) y = Relu(c)", MATRIX, GEMM, "CUDA has no FusedGemm"),
+    ],
+)
+def test_only_cudas_own_kernels_are_written_for_cuda(nodes, signature, weights, reason):
+    assert edit(build(nodes, signature, **weights), fuse=True, device="cuda").sites[0].reason == reason
+
+
+def test_a_fused_conv_that_adds_z_always_has_a_bias():
+    output = edited(build(f"d = Conv<{PADS}>(x, w) c = Add(z, d) y = Relu(c)", IMAGE, **CONV), fuse=True)
+    assert [bool(name) for name in onnx.load(output).graph.node[-1].input] == [True] * 4

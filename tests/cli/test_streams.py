@@ -1,0 +1,46 @@
+"""Whatever becomes of stdout and stderr, the exit code is the verdict's."""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import COMMAND, FAST_GELU, build
+
+
+def shell(rest, **settings):
+    command = shlex.join([*COMMAND, str(build(FAST_GELU)), "--no-verify"])
+    return subprocess.run(f"{command} {rest}", shell=True, stderr=subprocess.PIPE, text=True, **settings)
+
+
+@pytest.mark.parametrize(("arguments", "exit_code"), [("--json -", 0), ("--set silu=tanh", 1)])
+def test_a_reader_that_has_left(arguments, exit_code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = shell(arguments, stdout=writer)
+    os.close(writer)
+    assert (result.returncode, "Error" in result.stderr) == (exit_code, False)
+
+
+@pytest.mark.parametrize(("rest", "exit_code"), [("2>&- >&-", 0), ("--gelu=typo 2>&-", 2)])
+def test_closed_streams(rest, exit_code):
+    assert shell(rest).returncode == exit_code
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_device_is_exit_3():
+    result = shell(">/dev/full")
+    assert (result.returncode, result.stderr) == (
+        3,
+        "Error: Cannot write the report: No space left on device.\n",
+    )
+
+
+def test_a_report_to_dev_stdout_is_appended_to_a_log():
+    Path("log").write_text("earlier\n")
+    assert shell("--json /dev/stdout >> log").returncode == 0
+    earlier, rest = Path("log").read_text().split("\n", 1)
+    assert (earlier, json.loads(rest)["verdict"]) == ("earlier", "unchecked")
