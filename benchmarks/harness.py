@@ -4,11 +4,13 @@ A child's peak memory starts from its parent's, so nothing heavy is imported her
 """
 
 import os
+import select
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,14 +40,29 @@ def model(name: str) -> Path:
 
 def cost(*commands: Command) -> Cost:
     """The time that commands take one after another, and the most memory that any of them needs."""
-    start, peak = time.perf_counter(), 0
-    for command in commands:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise subprocess.CalledProcessError(status, command)
-        peak = max(peak, usage.ru_maxrss)
-    return Cost(time.perf_counter() - start, peak * 1024 / 1e6)
+    start = time.perf_counter()
+    peak = max(map(_peak_bytes, commands))
+    return Cost(time.perf_counter() - start, peak / 1e6)
+
+
+def _peak_bytes(command: Command) -> int:
+    """The system keeps the peak of one process. That of a process and its workers has to be watched."""
+    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+    ended, peak = os.pidfd_open(process.pid), 0
+    while not select.select([ended], [], [], 0.02)[0]:
+        with suppress(OSError):
+            peak = max(peak, _resident_bytes(process.pid))
+    os.close(ended)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return max(peak, usage.ru_maxrss * 1024)
+
+
+def _resident_bytes(pid: int) -> int:
+    own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return own + sum(_resident_bytes(int(each)) for each in children)
 
 
 def contest(jobs: Sequence[Sequence[Command]], reset: Callable[[], None], rounds: int = 5) -> list[Cost]:

@@ -80,6 +80,13 @@ def layers(path: Path, count: int) -> None:
     onnx.save(model, path)
 
 
+def large_output(path: Path) -> None:
+    """Next to no weights, and an output of 200 MB."""
+    nodes = """shape = Constant<value = int64[2] {1000, 50000}>() g = com.microsoft.FastGelu(x)
+               y = Expand(g, shape)"""
+    onnx.save(_parse("(float[1000, 1] x) => (float[1000, 50000] y)", nodes), path)
+
+
 def _parse(signature: str, nodes: str) -> onnx.ModelProto:
     return parser.parse_model(
         f'<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]> g {signature} {{ {nodes} }}'
@@ -89,6 +96,7 @@ def _parse(signature: str, nodes: str) -> onnx.ModelProto:
 MAKERS: dict[str, Callable[[Path], None]] = {
     "distilgpt2": distilgpt2,
     "external-5gb": external,
+    "large-output": large_output,
     **{f"chain-{sites}": partial(chain, sites=sites) for sites in (1, 1000, 10_000)},
     **{f"layers-{count}": partial(layers, count=count) for count in (10, 11)},
 }

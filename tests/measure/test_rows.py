@@ -113,7 +113,8 @@ def test_an_approximation_before_topk_is_held_to_its_limit_row_by_row():
 
 def test_the_rows_of_non_max_suppression_are_matched():
     nodes = """l = Mul(x, 0.02) m = Add(l, -4.5) s = Sigmoid(m) kept = NonMaxSuppression(coord, s, k, half)
-               i = Gather<axis = 1>(kept, two) boxes = Gather<axis = 1>(coord, i) scores = Gather<axis = 2>(s, i)"""
+               i = Gather<axis = 1>(kept, two) boxes = Gather<axis = 1>(coord, i)
+               scores = Gather<axis = 2>(s, i)"""
     signature = (
         "(float[1, 1, 2000] x, float[1, 2000, 4] coord) => (float[1, R, 4] boxes, float[1, 1, R] scores)"
     )
@@ -142,7 +143,8 @@ def test_rows_that_no_selection_orders_are_never_matched():
 )
 def test_a_selection_is_found_inside(around):
     function = """<domain: "local", opset_import: ["": 17]> F (s, c) => (v, b) {
-                  k = Constant<value = int64[1] {300}>() v, i = TopK(s, k) b = GatherElements<axis = 1>(c, i) }"""
+                  k = Constant<value = int64[1] {300}>() v, i = TopK(s, k)
+                  b = GatherElements<axis = 1>(c, i) }"""
     model = build(f"l = Mul(x, 0.02) m = Add(l, -4.5) s = Sigmoid(m) {around}", DETECTOR, functions=function)
     boxes = measured(model, forms={"sigmoid": "tanh"}).drift.outputs[1]
     assert (boxes.max_abs, boxes.rows.moved > 0) == (0, True)

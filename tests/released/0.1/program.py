@@ -1,5 +1,7 @@
 """A caller of release 0.1, which uses each public name and each option. It must never need an edit."""
 
+# ruff: noqa: C408
+
 import sys
 
 from act_rewrite import (
