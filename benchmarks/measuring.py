@@ -3,6 +3,7 @@
 python -m benchmarks.measuring
 """
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", RELEASE, "act_rewrite"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for source in (ROOT, Path(folder)):  # as an installation would
+            compileall.compile_dir(source / "act_rewrite", quiet=1)
         output = Path(folder, "out.onnx")
 
         def command(source: Path, name: str, *options: str) -> Command:
