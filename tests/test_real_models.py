@@ -90,7 +90,7 @@ def test_dynamic_quantisation_is_warned_of():
     ("name", "options"),
     [
         ("minilm-int8", {"forms": {"sqrt": "pow"}}),
-        ("kokoro", {"forms": {"sigmoid": "tanh"}, "dims": {"sequence_length": 8}, "samples": 2}),
+        ("kokoro", {"forms": {"sqrt": "pow"}, "dims": {"sequence_length": 8}, "samples": 2}),
     ],
 )
 def test_an_exact_respelling_passes_in_a_sensitive_model(name, options):
