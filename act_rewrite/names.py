@@ -1,5 +1,6 @@
 """Look up names that people type."""
 
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -30,3 +31,14 @@ def unknown(typed: str, choices: Iterable[str], what: str) -> UsageError:
     if 0 < len(by_folded) <= _MOST_LISTED:
         message += f" Choose from: {', '.join(by_folded.values())}."
     return UsageError(message)
+
+
+class Distinct:
+    """Branches and functions may repeat a name, and options must be able to tell their nodes apart."""
+
+    def __init__(self) -> None:
+        self._count = Counter[str]()
+
+    def of(self, name: str) -> str:
+        self._count[name] += 1
+        return name if self._count[name] == 1 else f"{name}#{self._count[name]}"

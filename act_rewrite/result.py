@@ -59,6 +59,18 @@ class SiteReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoweringReport:
+    """A node that is no activation site, and was to be written in simpler ops."""
+
+    name: str
+    op: str
+    status: Literal["lowered", "refused", "skipped", "lowerable"]
+    """`lowerable` is what `inspect` says of a node that `--avoid contrib` would lower."""
+    reason: str | None = None
+    next_step: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Curve:
     """The error of a form that changes the function, against x."""
 
@@ -240,6 +252,7 @@ class Result:
     warnings: Sequence[Notice] = ()
     checks: Sequence[Check] = ()
     sites: Sequence[SiteReport] = ()
+    lowerings: Sequence[LoweringReport] = ()
     folded_scales: int = 0
     remaining: Mapping[str, int] = field(default_factory=dict)
     seen: Mapping[str, int] = field(default_factory=dict)

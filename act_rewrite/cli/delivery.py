@@ -23,6 +23,7 @@ _FORMATS = ("json", "markdown", "html", "junit")  # each a module of `report` wi
 # These warnings say that something which was asked for was not done, or was not checked.
 _NEVER_QUIET = {
     "skipped",
+    "non-standard",
     "unused-filter",
     "nothing-folded",
     "unchecked",

@@ -92,11 +92,6 @@ def reference(name: str, usual: float) -> Expr:
     return call("reference", name=name, usual=usual)
 
 
-def output(of: Expr, index: int) -> Expr:
-    """One output of an op that has several."""
-    return call("output", of, index=index)
-
-
 X = argument(0)
 
 
@@ -108,7 +103,7 @@ def nodes(expr: Expr) -> tuple[Expr, ...]:
 
 def ops(expr: Expr) -> tuple[str, ...]:
     """The ops that `expr` needs, in order of first use."""
-    return tuple(dict.fromkeys(node.op for node in nodes(expr) if node.args and node.op != "output"))
+    return tuple(dict.fromkeys(node.op for node in nodes(expr) if node.args))
 
 
 def bare(op: str) -> str:

@@ -7,20 +7,21 @@ from act_rewrite.model.scope import Node, Scope
 
 @dataclass(frozen=True)
 class Change:
-    """Both models compute `result` from `inputs`, in the scope of that number."""
+    """A value of the original, in that scope of it, that the rewritten model computes with other nodes."""
 
     name: str
-    scope: int
-    inputs: frozenset[str]
+    scope: Scope
     result: str
     types: frozenset[int]
+    is_quantised: bool = False
+    """Whether it is rounded to steps, so that a tie may fall either way."""
 
-    def nodes_in(self, scope: Scope) -> list[Node]:
+    def nodes_in(self, saved: Scope) -> list[Node]:
+        """The new nodes, back to values that the original has too."""
         found: set[Node] = set()
         wanted = [self.result]
         while wanted:
-            node = scope.producers.get(name := wanted.pop())
-            if node and node not in found and name not in self.inputs:
+            if (node := saved.producers.get(wanted.pop())) and node not in found:
                 found.add(node)
-                wanted += node.reads
+                wanted += [name for name in node.reads if not self.scope.owner(name)]
         return sorted(found, key=lambda node: node.turn)

@@ -90,7 +90,8 @@ def _probe(model: Model, scopes: Sequence[Scope], changes: Sequence[Change]) -> 
         if scope.parent:
             tapper.mark(scope.number, scope.number)
     for each in changes:
-        tapper.mark(each.name, each.scope, each.result)
+        if each.result in scopes[each.scope.number].producers:
+            tapper.mark(each.name, each.scope.number, each.result)
     taps = tapper.outputs()
     return Probe(tapper.finish(), taps)
 

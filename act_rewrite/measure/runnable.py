@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, helper
 
+from act_rewrite.errors import CannotMeasure
 from act_rewrite.model.model import Model
 from act_rewrite.model.walk import all_nodes, op_name
+from act_rewrite.model.weights import Deferred
 
+_MOST_IN_MEMORY = 15 << 27  # a little under protobuf's 2 GiB
 _RANDOM = {
     "RandomNormal",
     "RandomNormalLike",
@@ -25,8 +28,14 @@ class Runnable(NamedTuple):
     is_random: bool
 
 
-def runnable(model: Model) -> Runnable:
+def runnable(model: Model, *, exact_products: bool) -> Runnable:
+    if sum(len(each) for each in model.attached.values() if isinstance(each, Deferred)) > _MOST_IN_MEMORY:
+        message = "The repacked weights are too large to measure without a file. Drop --dry-run and --auto."
+        raise CannotMeasure("memory", message)
     proto, folder = model.for_runtime()
+    for attribute in (each for node in all_nodes(proto) for each in node.attribute) if exact_products else ():
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
     random = [node for node in all_nodes(proto) if _is_random(node)]
     _seed(random)
     _name_nodes(proto)

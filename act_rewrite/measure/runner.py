@@ -37,7 +37,11 @@ class Session:
 class Runner:
     """A runtime's refusal to run is `Refused`. Every other obstacle is `CannotMeasure`."""
 
-    def __init__(self, worker: Worker, options: RunOptions, progress: Progress) -> None:
+    def __init__(
+        self, worker: Worker, options: RunOptions, progress: Progress, *, exact_products: bool = False
+    ) -> None:
+        """`exact_products` keeps kernels with quantised weights from quantising their input, unless timed."""
+        self.exact_products = exact_products
         self._worker, self.options, self.progress = worker, options.run_options(), progress
         self._most_sessions = 2 if options.latency else 1
         self._sessions: list[Session] = []
@@ -91,7 +95,8 @@ class Runner:
     def unoptimised(self) -> Iterator[Self]:
         """This runtime with its graph optimisations off."""
         self._close_all()
-        other = type(self)(self._worker, replace(self.options, opt_level="off", latency=False), self.progress)
+        options = replace(self.options, opt_level="off", latency=False)
+        other = type(self)(self._worker, options, self.progress, exact_products=self.exact_products)
         try:
             yield other
         finally:
@@ -101,16 +106,17 @@ class Runner:
         # Random ops draw equal noise, and so do equal work, only in runs of equal number.
         if session.model is not model or session.is_random:
             return False
-        return session.is_timed == timed or (timed and not self.device.drift_options)
+        return session.is_timed == timed or (timed and not (self.device.drift_options or self.exact_products))
 
     def _load(self, model: Model, label: str, timed: bool) -> Session:
         self.progress(f"Loading the {label} model")
-        graph, folder, is_random = runnable(model)
+        exact = self.exact_products and not timed
+        graph, folder, is_random = runnable(model, exact_products=exact)
         provider = self.device.provider  # first, so that start-up does not count towards --timeout
         try:
             with self._doing(f"loading the {label} model"):
                 number = self._worker.call(
-                    "load", graph, folder, self.options, timed, timeout=self.options.timeout
+                    "load", graph, folder, self.options, timed, exact, timeout=self.options.timeout
                 )
         except Refused as refusal:
             raise CannotMeasure(

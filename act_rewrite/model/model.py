@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,18 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from act_rewrite.model.walk import tensors
-from act_rewrite.model.weights import EMBEDDED, LARGE, Source, Span, declared_size, external_entries, point_at
+from act_rewrite.model.weights import (
+    ATTACHED,
+    EMBEDDED,
+    LARGE,
+    Deferred,
+    Source,
+    Span,
+    declared_size,
+    external_entries,
+    hold,
+    point_at,
+)
 
 _NUMBERS = {
     *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE),
@@ -32,17 +43,29 @@ class Model:
     """The file behind each location."""
     embedded: Mapping[int, Span]
     """Each large embedded tensor as it was serialised, by the offset of its data."""
+    attached: dict[str, Span | Deferred] = field(default_factory=dict)
+    """The bytes of each large tensor that an edit added, by its location."""
 
     def copy(self) -> Self:
         """A model that shares these weights and may be edited."""
         proto = ModelProto()
         proto.CopyFrom(self.proto)
-        return replace(self, proto=proto)
+        return replace(self, proto=proto, attached=dict(self.attached))
 
-    def span(self, tensor: TensorProto) -> Span | None:
+    def attach(self, tensor: TensorProto, data: Span | Deferred) -> None:
+        """Give a new tensor of this copy its bytes. Many bytes are not read until they are needed."""
+        if len(data) < LARGE:
+            hold(tensor, data.read())
+        else:
+            self.attached[location := f"{ATTACHED}{len(self.attached)}"] = data
+            point_at(tensor, location, 0, len(data))
+
+    def span(self, tensor: TensorProto) -> Span | Deferred | None:
         """Where a tensor's data lies, unless it is in memory."""
         if not (entries := external_entries(tensor)):
             return None
+        if entries["location"] in self.attached:
+            return self.attached[entries["location"]]
         length = int(entries.get("length") or 0) or declared_size(tensor) or 0
         return Span(self.sources[entries["location"]], int(entries.get("offset") or 0), length)
 
@@ -50,6 +73,12 @@ class Model:
         if (span := self.span(tensor)) is not None:
             tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=span.read())
         return numpy_helper.to_array(tensor)
+
+    def raw(self, tensor: TensorProto) -> bytes:
+        """A tensor's data as `raw_data` would hold it."""
+        if (span := self.span(tensor)) is not None:
+            return span.read()[: declared_size(tensor)]
+        return numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
 
     def values(self, tensor: TensorProto, most: int) -> list[float]:
         """The numbers in a tensor. Empty if it has more than `most`, or is not sound."""
@@ -75,15 +104,14 @@ class Model:
 
     def for_runtime(self) -> tuple[ModelProto, Path]:
         """The graph with each large tensor pointing at where it lies, and the folder that it points from."""
-        folder = Path(os.path.commonpath([file.parent for file in self.files]))
+        others = (each.source.path for each in self.attached.values() if isinstance(each, Span))
+        folder = Path(os.path.commonpath([file.parent for file in (*self.files, *others)]))
         proto = self.copy().proto
         for tensor in tensors(proto):
             if (span := self.span(tensor)) is None:
                 continue
-            if span.length < LARGE:
-                del tensor.external_data[:]
-                tensor.ClearField("data_location")
-                tensor.raw_data = span.read()
+            if isinstance(span, Deferred) or span.length < LARGE:
+                hold(tensor, span.read())
             else:
                 point_at(tensor, span.source.path.relative_to(folder).as_posix(), span.offset, span.length)
         return proto, folder

@@ -115,7 +115,7 @@ def _check_size(model: Model, tensor: TensorProto) -> None:
     except ValueError as error:
         raise FileError(f"{about} has an external data offset or length that is not a number.") from error
 
-    if span is not None:
+    if isinstance(span, Span):
         if min(span.offset, span.length) < 0 or span.end > span.source.size:
             raise FileError(
                 f"{about} declares bytes {span.offset:,} to {span.end:,} of the external data file "

@@ -58,6 +58,11 @@ _PLAIN: dict[int, Any] = {
 }
 
 
+def plain_value(attribute: AttributeProto) -> Any:
+    """None for one that is no number, text or list of numbers."""
+    return _PLAIN[attribute.type](attribute) if attribute.type in _PLAIN else None
+
+
 class Stored(NamedTuple):
     """A tensor whose value is in the file."""
 
@@ -98,6 +103,12 @@ class Scope:
         self.uses.update([*self.outputs, *self._pinned()])
         self._check_names()
         self.order = self._sort()
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the file has each node after those that it reads from, as the standard asks."""
+        sources = ((self.producers.get(name), node) for node in self.nodes for name in node.reads)
+        return all(source.position < node.position for source, node in sources if source)
 
     def owner(self, name: str) -> Scope | None:
         """The scope that defines `name`: this one or an enclosing one."""

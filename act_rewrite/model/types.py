@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
+from onnx import FunctionProto, GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
 
 from act_rewrite.model.opsets import CONTRIB, schema
 from act_rewrite.model.scope import Node, Scope
@@ -18,6 +18,14 @@ Value: TypeAlias = tuple[Scope, str]
 
 FLOATS: frozenset[int] = frozenset(
     {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+)
+
+INFERENCE_ERRORS = (
+    shape_inference.InferenceError,
+    checker.ValidationError,
+    ValueError,
+    RuntimeError,
+    IndexError,
 )
 
 _MAX_CALL_DEPTH = 32
@@ -109,6 +117,9 @@ class Types:
         self._found |= dict.fromkeys(seen, types)
         return types
 
+    def calls_of(self, function: FunctionProto) -> list[tuple[Scope, Node]]:
+        return self._calls[function_id(function)]
+
     def _element_type(self, scope: Scope, name: str) -> int:
         if stored := scope.stored(name):
             return stored.tensor.data_type
@@ -137,7 +148,7 @@ class Types:
     def _actuals(self, scope: Scope, name: str) -> Iterator[Value]:
         """What the callers of a function pass for one of its inputs."""
         if scope.function is scope.body and scope.function is not None and name in scope.inputs:
-            for caller, node in self._calls[function_id(scope.function)]:
+            for caller, node in self.calls_of(scope.function):
                 if actual := node.input(scope.inputs.index(name)):
                     yield caller, actual
 
@@ -153,13 +164,7 @@ class Types:
     def _inferred(self) -> list[dict[str, TypeProto.Tensor]]:
         try:
             inferred = shape_inference.infer_shapes(self._scopes[0].model.proto)
-        except (
-            shape_inference.InferenceError,
-            checker.ValidationError,
-            ValueError,
-            RuntimeError,
-            IndexError,
-        ):
+        except INFERENCE_ERRORS:
             return self._declared  # many models that run do not satisfy ONNX's inference
         return [_declarations(body) for body in bodies(inferred)]
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
@@ -18,6 +18,9 @@ LARGE = 16 * 1024
 
 # The location that marks a tensor whose bytes still lie inside the model's own file. No path spells it.
 EMBEDDED = "\0act-rewrite:embedded"
+
+# How the location of a tensor begins whose bytes an edit has attached to the model.
+ATTACHED = "\0act-rewrite:attached:"
 
 _BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 
@@ -66,6 +69,21 @@ class Span:
             return file.read(self.length)
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Bytes that are made when they are read, and not kept."""
+
+    length: int
+    read: Callable[[], bytes]
+
+    @classmethod
+    def for_tensor(cls, tensor: TensorProto, make: Callable[[], bytes]) -> Self:
+        return cls(declared_size(tensor) or 0, make)
+
+    def __len__(self) -> int:
+        return self.length
+
+
 def declared_size(tensor: TensorProto) -> int | None:
     """The bytes that a tensor's type and shape call for, or None if its elements have no fixed size."""
     if tensor.data_type == TensorProto.STRING or tensor.data_type not in helper.get_all_tensor_dtypes():
@@ -94,6 +112,13 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
         tensor.external_data.add(key=key, value=value)
     tensor.external_data.extend(others)
     tensor.data_location = TensorProto.EXTERNAL
+
+
+def hold(tensor: TensorProto, data: bytes) -> None:
+    """Put the bytes of an external tensor into it."""
+    del tensor.external_data[:]
+    tensor.ClearField("data_location")
+    tensor.raw_data = data
 
 
 def find_data_file(model: Path, location: str) -> Source:

@@ -97,12 +97,20 @@ def swap_tensors(
             if inner is None or field.wire_type != DELIMITED or not worth_entering(field.payload, field.end):
                 continue
             if changed := rebuild(inner, field.payload, field.end, depth + 1):
-                header = _varint(field.number << 3 | DELIMITED) + _varint(sum(map(len, changed)))
-                pieces += [buffer[start : field.start], header, *changed]
+                pieces += [
+                    buffer[start : field.start],
+                    header(field.number, sum(map(len, changed))),
+                    *changed,
+                ]
                 start = field.end
         return [*pieces, buffer[start:end]] if pieces else None
 
     return rebuild("model", 0, len(buffer), 0) or [buffer[:]]
+
+
+def header(number: int, length: int) -> bytes:
+    """What comes before the bytes of a field."""
+    return _varint(number << 3 | DELIMITED) + _varint(length)
 
 
 def _holds_a_split_tensor(buffer: Buffer, start: int, end: int) -> bool:

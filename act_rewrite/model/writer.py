@@ -11,10 +11,11 @@ from act_rewrite.errors import FileError
 from act_rewrite.model import wire
 from act_rewrite.model.model import Model
 from act_rewrite.model.walk import tensors
-from act_rewrite.model.weights import EMBEDDED, Span, external_entries, point_at
+from act_rewrite.model.weights import EMBEDDED, Deferred, Span, external_entries, point_at
 from act_rewrite.progress import Progress, silent
 
 _PROTOBUF_LIMIT = 2**31 - 1
+_MARKER = b"\0act-rewrite:"  # how the locations begin that name no file
 _CHUNK = 1 << 20
 _FLUSH_EVERY = 32 << 20
 
@@ -32,13 +33,14 @@ def write_model(model: Model, path: Path, progress: Progress = silent) -> None:
             _write(data, data_path(path), progress)
 
     graph = model.proto.SerializeToString(deterministic=True)
-    marker = EMBEDDED.encode()
 
-    def restore(start: int, end: int) -> Span | None:
-        entries = external_entries(TensorProto.FromString(graph[start:end]))
+    def restore(start: int, end: int) -> Span | Deferred | None:
+        entries = external_entries(tensor := TensorProto.FromString(graph[start:end]))
+        if data := model.attached.get(entries.get("location", "")):
+            return _with_data(tensor, data)
         return model.embedded[int(entries["offset"])] if entries.get("location") == EMBEDDED else None
 
-    pieces = wire.swap_tensors(graph, lambda start, end: graph.find(marker, start, end) >= 0, restore)
+    pieces = wire.swap_tensors(graph, lambda start, end: graph.find(_MARKER, start, end) >= 0, restore)
     if sum(map(len, pieces)) > _PROTOBUF_LIMIT:
         raise FileError(
             f"{path.name} would pass protobuf's 2 GB limit. Save {model.path} with external data."
@@ -46,7 +48,13 @@ def write_model(model: Model, path: Path, progress: Progress = silent) -> None:
     _write(pieces, path, progress)
 
 
-def _gather_external_data(model: Model, location: str) -> list[bytes | Span]:
+def _with_data(stub: TensorProto, data: Span | Deferred) -> Deferred:
+    tensor = TensorProto(name=stub.name, data_type=stub.data_type, dims=stub.dims)
+    head = tensor.SerializeToString() + wire.header(TensorProto.RAW_DATA_FIELD_NUMBER, len(data))
+    return Deferred(len(head) + len(data), lambda: head + data.read())
+
+
+def _gather_external_data(model: Model, location: str) -> list[bytes | Span | Deferred]:
     """Point the external tensors at one new file, and return its contents.
 
     Ranges that touch or overlap are copied as one, so shared bytes stay shared and dead bytes go.
@@ -56,30 +64,40 @@ def _gather_external_data(model: Model, location: str) -> list[bytes | Span]:
         for tensor in tensors(model.proto)
         if (span := model.span(tensor)) is not None and external_entries(tensor)["location"] != EMBEDDED
     ]
-    pieces: list[bytes | Span] = []
+    ranges = [(span, tensor) for span, tensor in external if isinstance(span, Span)]
+    pieces: list[bytes | Span | Deferred] = []
     size = shift = 0
     run: Span | None = None
-    for span, tensor in sorted(external, key=lambda pair: pair[0]):
+    for span, tensor in sorted(ranges, key=lambda pair: pair[0]):
         if run is not None and span.source == run.source and span.offset <= run.end:
             pieces[-1] = run = Span(run.source, run.offset, max(run.end, span.end) - run.offset)
         else:
             # Runtimes map large tensors in place, so whatever alignment they had is kept.
-            padding = (span.offset - size) % (1 << 16 if span.length >= _CHUNK else 64)
+            padding = (span.offset - size) % _alignment(span.length)
             pieces += [bytes(padding), run := span]
             shift = size + padding - span.offset
         size = run.end + shift
         point_at(tensor, location, span.offset + shift, span.length)
+    for data, tensor in external:
+        if isinstance(data, Deferred):
+            pieces += [bytes(padding := -size % _alignment(len(data))), data]
+            point_at(tensor, location, size + padding, len(data))
+            size += padding + len(data)
     return pieces
 
 
-def _write(pieces: Sequence[bytes | Span], path: Path, progress: Progress) -> None:
+def _alignment(length: int) -> int:
+    return 1 << 16 if length >= _CHUNK else 64
+
+
+def _write(pieces: Sequence[bytes | Span | Deferred], path: Path, progress: Progress) -> None:
     total, flushed = sum(map(len, pieces)), 0
     chunk = memoryview(bytearray(_CHUNK))
     with path.open("wb") as target, ExitStack() as reading:
         source = None
         for piece in pieces:
-            if isinstance(piece, bytes):
-                target.write(piece)
+            if not isinstance(piece, Span):
+                target.write(piece if isinstance(piece, bytes) else piece.read())
                 continue
             if piece.source != source:
                 reading.close()

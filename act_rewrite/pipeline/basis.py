@@ -7,35 +7,33 @@ from act_rewrite.measure.establish import establish
 from act_rewrite.measure.reference import Reference
 from act_rewrite.measure.runner import Runner
 from act_rewrite.options import InputOptions
-from act_rewrite.rewriter.apply import apply
-from act_rewrite.rewriter.emit import Patch
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.plan import Plan, lowering_of
+from act_rewrite.rewriter.plan import Plan, exactly
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
     reference: Reference
-    lowering: tuple[Patch, ...] = ()
-    """If the runtime cannot run the original: the patches that made the reference from it."""
+    lowering: Plan | None = None
+    """If the runtime cannot run the original: what made the reference from the first pass's result."""
 
     def is_the_result_of(self, plan: Plan) -> bool:
-        ours, theirs = (
-            {each.root: each.expr for each in patches} for patches in (self.lowering, plan.patches)
-        )
-        return bool(ours) and ours == theirs
+        return self.lowering is not None and self.lowering.spelling == plan.spelling
 
 
 def basis_for(survey: Survey, plan: Plan, runner: Runner, options: InputOptions) -> Basis:
-    """The original or, where the runtime cannot run that, its exact lowering at the plan's sites."""
+    """The original or, where the runtime cannot run that, its exact lowering wherever it is changed."""
     try:
-        return Basis(establish(runner, survey.model, options, "original"))
+        return Basis(establish(runner, survey.original, options, "original"))
     except CannotMeasure as obstacle:
-        if obstacle.code not in ("load", "run") or not (lowering := lowering_of(survey, plan)):
+        lowering = exactly(survey, plan)
+        if obstacle.code not in ("load", "run") or not (lowering.patches or survey.first_pass.lowered):
             raise
         refusal = obstacle
     try:
-        return Basis(establish(runner, apply(survey, lowering), options, "exactly lowered"), tuple(lowering))
+        return Basis(
+            establish(runner, survey.patched(lowering.patches), options, "exactly lowered"), lowering
+        )
     except CannotMeasure as obstacle:
         got_further = obstacle.code not in ("load", refusal.code)
         raise (obstacle if got_further else refusal) from None

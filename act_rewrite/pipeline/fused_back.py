@@ -47,12 +47,12 @@ def _rebuilt_kernels(plan: Plan, reference: Reference, trial: Trial) -> dict[str
 
     possible = Counter[str]()
     for each in plan.rewritten:
-        result = each.expr and recognise(each.expr, 1e-9)
+        result = recognise(each.expr, 1e-9)
         if result and (kernel := contrib_op(result)):
             possible.update(["Gelu", "BiasGelu"] if bare(kernel.op) == "Gelu" else [bare(kernel.op)])
     rebuilt = (after - in_file) & possible
     if not rebuilt and before == after:
-        rebuilt = Counter(bare(each.site.found) for each in plan.rewritten if each.site.carrier)
+        rebuilt = Counter(bare(each.site.found) for each in plan.rewritten if each.site.is_held)
     return dict(rebuilt)
 
 

@@ -1,17 +1,21 @@
 """The checks that need no runtime: named activations and sites took their forms, and avoided ops are gone."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from act_rewrite.catalog.recognise import owner_of
+from act_rewrite.lowerings import HOLDERS
 from act_rewrite.model.model import Model
-from act_rewrite.model.opsets import count_ops
+from act_rewrite.model.opsets import count_ops, foreign_ops
 from act_rewrite.model.walk import all_nodes, op_name
-from act_rewrite.result import Check
-from act_rewrite.rewriter.carriers import CARRIERS
+from act_rewrite.result import Check, Notice
+from act_rewrite.rewriter.account import all_outcomes
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.plan import Plan, ops_of
+from act_rewrite.rewriter.lower import LeftOut, Lowered, Refused
+from act_rewrite.rewriter.plan import Plan, Rewritten, Skipped, form_name, ops_of
 from act_rewrite.rewriter.request import Request
 
+_MOST_NAMED = 6
 _WAY_ROUND = "--allow-missing would accept that."
 
 
@@ -19,12 +23,12 @@ def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]
     for activation, form in request.forms.items():
         own = [each for each in plan.decisions if each.site.activation.name == activation]
         name = f"{activation} sites"
-        if taken := sum(each.status != "skipped" for each in own):
+        skipped = [each for each in own if isinstance(each, Skipped)]
+        if taken := len(own) - len(skipped):
             yield Check("no-match", name, "pass", f"{taken} of {len(own)} can take '{form}'.")
-        elif own:
-            message = (
-                f"No {activation} site can take the form '{form}'. At '{own[0].site.name}': {own[0].reason}."
-            )
+        elif skipped:
+            cause = f"At '{skipped[0].site.name}': {skipped[0].reason}."
+            message = f"No {activation} site can take the form '{form}'. {cause}"
             yield Check("no-match", name, "fail", f"{message} {_WAY_ROUND}")
         else:
             others = (
@@ -34,36 +38,64 @@ def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]
                 "no-match", name, "fail", f"The model has no {activation} site. It has {others}. {_WAY_ROUND}"
             )
 
-    for each in plan.decisions:
-        if (form := request.site_forms.get(each.site.name, "keep")) != "keep" and each.reason:
+    for each in plan.skipped:
+        if (form := request.site_forms.get(each.site.name, "keep")) != "keep":
             message = f"The site '{each.site.name}' cannot take the form '{form}': {each.reason}."
             yield Check("no-match", f"site {each.site.name}", "fail", f"{message} {_WAY_ROUND}")
 
 
-def check_avoided(request: Request, plan: Plan, edited: Model) -> Iterator[Check]:
+def check_avoided(survey: Survey, request: Request, plan: Plan, edited: Model) -> Iterator[Check]:
     if not request.avoided.names:
         return
     every, foreign = count_ops(edited.proto)
     every.update(_fused_activations(edited))
     left = Counter({op: count for op, count in every.items() if request.avoided.covers(op, op in foreign)})
     blocked: dict[str, str] = {}
-    for each in plan.decisions:
-        cause = each.reason or f"the form '{each.form_name}' was asked for"
-        for op in request.avoided.among(
-            each.patch.ops if each.patch else ops_of(each.site), each.site.scope.opset
-        ):
-            blocked.setdefault(op, f"At '{each.site.name}': {cause}.")
+    for ops, cause in _causes(survey, request, plan) if left else ():
+        for op in ops:
+            blocked.setdefault(op, cause)
 
     for op, count in left.most_common():
-        cause = blocked.get(op, "No activation that can be rewritten accounts for it.")
+        cause = blocked.get(op, "No activation or lowering accounts for it.")
         yield Check("avoided-op", f"no {op}", "fail", f"The avoided op {op} remains ({count}). {cause}")
     if not left:
         yield Check("avoided-op", "avoided ops", "pass", "No avoided op remains.")
 
 
+def note_remaining(request: Request, edited: Model) -> Iterator[Notice]:
+    """A request for standard ops concerns activations alone, and its maker may not know that."""
+    remaining = foreign_ops(edited.proto) if request.portable else {}
+    if others := [
+        op for op in remaining if not (owner_of(op) or op in HOLDERS or request.avoided.covers(op, True))
+    ]:
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        message = f"Non-standard ops that are no activations remain: {', '.join(others[:_MOST_NAMED])}{more}."
+        yield Notice("non-standard", f"{message} --avoid contrib lowers such ops, and `inspect` says which.")
+
+
+def _causes(survey: Survey, request: Request, plan: Plan) -> Iterator[tuple[Iterable[str], str]]:
+    """Ops that stay or are written, each group with the reason."""
+    outcomes = all_outcomes(survey, request.avoided)
+    for outcome in outcomes:
+        if isinstance(outcome, Refused):
+            yield (
+                [outcome.op],
+                f"At '{outcome.name}': {outcome.refusal}. {outcome.refusal.next_step or ''}".rstrip(),
+            )
+        elif isinstance(outcome, LeftOut):
+            yield [outcome.op], f"At '{outcome.name}': {outcome.reason}."
+    for each in plan.decisions:
+        cause = each.reason if isinstance(each, Skipped) else f"the form '{form_name(each)}' was asked for"
+        ops = each.patch.ops if isinstance(each, Rewritten) else ops_of(each.site)
+        yield ops, f"At '{each.site.name}': {cause}."
+    for outcome in outcomes:
+        if isinstance(outcome, Lowered):
+            yield outcome.patch.ops, f"At '{outcome.name}': the lowering of {outcome.op} needs it."
+
+
 def _fused_activations(model: Model) -> Iterator[str]:
     for node in all_nodes(model.proto):
-        if op_name(node) in CARRIERS:
+        if op_name(node) in HOLDERS:
             yield from (
                 each.s.decode(errors="replace") for each in node.attribute if each.name == "activation"
             )

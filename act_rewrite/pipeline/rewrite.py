@@ -12,13 +12,14 @@ from act_rewrite.measure.runner import Runner
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
+from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.staging import folder_made, output_files, publish, staged
 from act_rewrite.options import Options
 from act_rewrite.pipeline.basis import Basis, basis_for
 from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces, stopped_by
 from act_rewrite.pipeline.fusing import kernels_for
 from act_rewrite.pipeline.preflight import preflight
-from act_rewrite.pipeline.requests_met import check_avoided, check_found
+from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining
 from act_rewrite.pipeline.search.recipe import config_path
 from act_rewrite.pipeline.search.search import search
 from act_rewrite.pipeline.trace import trace
@@ -26,11 +27,13 @@ from act_rewrite.pipeline.verify import verify
 from act_rewrite.progress import Progress
 from act_rewrite.result import Notice, Result
 from act_rewrite.rewriter import describe
-from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.account import lowering_reports
 from act_rewrite.rewriter.find import Survey, survey
 from act_rewrite.rewriter.kernels import release_needed
+from act_rewrite.rewriter.lower import lower
 from act_rewrite.rewriter.plan import Plan, plan
-from act_rewrite.rewriter.request import Request, resolve, resolve_forms
+from act_rewrite.rewriter.request import Request, filters_of, resolve, resolve_forms
+from act_rewrite.rewriter.selecting import resolve_avoided
 from act_rewrite.runtimes.worker import Lost, Worker
 
 
@@ -50,13 +53,15 @@ class _Job:
 def run(path: Path, options: Options, worker: Worker, progress: Progress, callers: Footprint) -> Result:
     resolve_forms(options)
     model, output = read_model(path), options.output_for(path)
-    runner = Runner(worker, options, progress)
     with folder_made(output.parent) if options.output_is_a_folder and not options.dry_run else nullcontext():
         preflight([model], options, Footprint(writes=_destinations(model, output, options)) + callers)
         progress("Finding activations")
-        found = survey(model)
-        kernels = kernels_for(options, runner)
-        request = resolve(options, found, lambda: _runtime_ops(worker), kernels, searching=options.auto)
+        scopes = index_scopes(model)
+        avoided = resolve_avoided(options.avoid, scopes, lambda: _runtime_ops(worker))
+        found = survey(lower(scopes, avoided, filters_of(options).excludes))
+        in_int8 = any(each.lowering.may_compute_in_int8 for each in found.first_pass.lowered)
+        runner = Runner(worker, options, progress, exact_products=in_int8)
+        request = resolve(options, found, avoided, kernels_for(options, runner), searching=options.auto)
         return _carry_out(_decide(found, request, runner, options), runner, options)
 
 
@@ -86,14 +91,14 @@ def _decide(found: Survey, request: Request, runner: Runner, options: Options) -
 
 
 def _carry_out(job: _Job, runner: Runner, options: Options) -> Result:
-    edited, output = apply(job.survey, job.plan.patches), options.output_for(job.survey.model.path)
+    edited, output = job.survey.patched(job.plan.patches), options.output_for(job.survey.original.path)
     evidence = job.evidence.plus(_check_without_running(job, edited, options))
 
     def should_save() -> bool:
         return not options.dry_run and (options.keep_failed or not evidence.failures)
 
     # A model that has already failed is still worth measuring, if it changed at all.
-    is_pointless = bool(job.evidence.failures or (evidence.failures and not job.plan.patches))
+    is_pointless = bool(job.evidence.failures or (evidence.failures and edited is job.survey.original))
     with staged(edited, output, runner.progress) if should_save() else nullcontext() as file:
         if options.verify and not is_pointless:
             evidence = evidence.plus(_measure(job, read_model(file) if file else edited, runner, options))
@@ -106,7 +111,8 @@ def _check_without_running(job: _Job, edited: Model, options: Options) -> Iterat
     yield from describe.notices(job.survey, job.request, job.plan)
     if not options.allow_missing:
         yield from check_found(job.survey, job.request, job.plan)
-    yield from check_avoided(job.request, job.plan, edited)
+    yield from check_avoided(job.survey, job.request, job.plan, edited)
+    yield from note_remaining(job.request, edited)
     if not options.verify and (options.drift_limits() or options.max_slowdown):
         yield Notice("unchecked", "The limits were not checked, because of --no-verify.")
 
@@ -131,13 +137,14 @@ def _result(job: _Job, edited: Model, evidence: Evidence, output: Path | None) -
     ran = (evidence.latest(Coverage) or Coverage()).ran
     return Result(
         command="rewrite",
-        model=str(job.survey.model.path),
+        model=str(job.survey.original.path),
         output=None if output is None else str(output),
         opset=job.survey.scopes[0].opset,
         sites=[
-            describe.site_report(each, traces.get(each.site.name), ran.get(each.site.name))
+            describe.decision_report(each, traces.get(each.site.name), ran.get(each.site.name))
             for each in job.plan.decisions
         ],
+        lowerings=lowering_reports(job.survey, job.request.avoided),
         folded_scales=len(job.plan.folds),
         remaining=foreign_ops(edited.proto),
         seen=job.survey.seen,

@@ -1,17 +1,27 @@
 """Gather what the gate needs to judge outputs that have no limit."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx import TensorProto
 
 from act_rewrite import gate
-from act_rewrite.gate.rounding import ROUNDING, ROUNDING_IN_16_BITS, SelfCheck, explains, local_rounding
+from act_rewrite.gate.rounding import (
+    ROUNDING,
+    ROUNDING_IN_16_BITS,
+    TIED_STEPS,
+    SelfCheck,
+    explains,
+    local_rounding,
+)
 from act_rewrite.measure.change import Change
+from act_rewrite.measure.noise import disturbed
 from act_rewrite.measure.reference import Reference, Trial, try_model
-from act_rewrite.measure.sensitivity import disturbed, local_errors
+from act_rewrite.measure.sensitivity import LocalError, local_errors
+from act_rewrite.model.scope import index_scopes
+from act_rewrite.model.types import FLOATS
 from act_rewrite.model.walk import tensors
 from act_rewrite.options import Limits
+from act_rewrite.pipeline.changes import changes_of
 from act_rewrite.result import Sensitivity
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan
@@ -20,15 +30,7 @@ from act_rewrite.rewriter.scalars import epsilon_of
 _SIXTEEN_BIT = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 # Rounding may tip one value over a step, such as a quantiser's, that a single draw of noise misses.
 _LOUDER = (1, 4, 16)
-
-
-def changes_of(plan: Plan) -> list[Change]:
-    named = [(each.site.name, each.patch) for each in plan.decisions if each.patch]
-    named += [(f"{each.root.name} (scale {number})", each) for number, each in enumerate(plan.folds)]
-    return [
-        Change(name, patch.scope.number, frozenset(patch.reads), patch.root.outputs[0], patch.types)
-        for name, patch in named
-    ]
+_FEWEST_TIES = 1e-4
 
 
 def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, limits: Limits) -> SelfCheck:
@@ -39,21 +41,20 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
         for each in gate.without_limits(trial.outputs, limits)
         if not check.covers(each) or (each.size_change and limits.max_size_change is None)
     ]
-    changes = changes_of(plan)
-    if not (suspects and changes and plan.keeps_functions):
+    if not (suspects and plan.keeps_functions and (changes := _observable(survey, plan, reference))):
         return check
 
-    errors = local_errors(reference, trial.model, changes)
-    worst = max(changes, key=lambda each: errors.get(each.name, 0) / local_rounding(each.types))
-    found = Sensitivity(
-        site=worst.name, local_rel_l2=errors.get(worst.name, 0), local_limit=local_rounding(worst.types)
-    )
+    errors = dict.fromkeys(changes, LocalError()) | local_errors(reference, trial.model, changes)
+    limits_there = {each: _local_limit(each, error) for each, error in errors.items()}
+    worst = max(changes, key=lambda each: errors[each].rel_l2 / limits_there[each])
+    found = Sensitivity(site=worst.name, local_rel_l2=errors[worst].rel_l2, local_limit=limits_there[worst])
     if found.local_rel_l2 > found.local_limit:
         return replace(check, sensitivity=found)
 
-    for factor in _LOUDER:
-        shares = _disturbances(changes, errors, factor)
-        model = disturbed(reference.model, changes, shares)
+    noisy = [each for each in changes if each.is_quantised or each.types <= FLOATS]
+    for factor in _LOUDER if noisy else ():
+        shares = {each: _disturbance(each, errors[each], factor) for each in noisy}
+        model = disturbed(reference.model, shares)
         floor = try_model(reference, reference.runner, model, "disturbed", limits.class_axes()).outputs
         check = replace(
             check, sensitivity=replace(found, disturbance=max(shares.values()), noise_floor=floor)
@@ -64,7 +65,7 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
 
 
 def rounding_in(survey: Survey) -> float:
-    proto = survey.model.proto
+    proto = survey.original.proto
     types = {
         *(each for site in survey.sites for each in site.types),
         *(each.data_type for each in tensors(proto)),
@@ -74,10 +75,21 @@ def rounding_in(survey: Survey) -> float:
     return ROUNDING_IN_16_BITS if types & _SIXTEEN_BIT else ROUNDING
 
 
-def _disturbances(changes: Sequence[Change], errors: dict[str, float], factor: int) -> dict[str, float]:
+def _observable(survey: Survey, plan: Plan, reference: Reference) -> list[Change]:
+    """One change for each value that the reference computes. A site's name is kept before its lowering's."""
+    by_value = {(each.scope.number, each.result): each for each in changes_of(survey, plan)}
+    scopes = index_scopes(reference.model) if by_value else []
+    return [each for (number, result), each in by_value.items() if result in scopes[number].producers]
+
+
+def _local_limit(change: Change, error: LocalError) -> float:
+    are_ties = change.is_quantised and error.max_abs <= 1 and error.mean_abs <= TIED_STEPS
+    return max(local_rounding(change.types), error.rel_l2 if are_ties else 0)
+
+
+def _disturbance(change: Change, error: LocalError, factor: int) -> float:
     """Within rounding, and at least one step of it: a rewrite also changes what is fused around it."""
-    shares = {}
-    for each in changes:
-        step = max(epsilon_of(each.types), epsilon_of({TensorProto.FLOAT}))  # the noise is drawn in float32
-        shares[each.name] = min(max(errors.get(each.name, 0), step) * factor, local_rounding(each.types))
-    return shares
+    if change.is_quantised:
+        return min(max(error.mean_abs, _FEWEST_TIES) * factor, TIED_STEPS)
+    step = max(epsilon_of(change.types), epsilon_of({TensorProto.FLOAT}))  # the noise is drawn in float32
+    return min(max(error.rel_l2, step) * factor, local_rounding(change.types))

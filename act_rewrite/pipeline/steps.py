@@ -42,6 +42,13 @@ def describe_device(reference: Reference, trial: Trial) -> Iterator[Finding]:
             for side, run in (("original", reference), ("rewritten", trial))
         },
     )
+    if trial.runner.exact_products:
+        message = (
+            "Drift was measured with MatMulNBits at accuracy_level 0, which is what its lowering computes. "
+            "By default onnxruntime quantises the input of the lowered products to int8, as level 4 does; "
+            "its session option session.qdq_matmulnbits_accuracy_level=1 prevents that."
+        )
+        yield Notice("accuracy-level", message)
     if device.conflict:
         yield Notice("two-wheels", device.conflict)
     if device.software:

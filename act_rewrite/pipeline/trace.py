@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
+from act_rewrite.builder import Builder, Refusal
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.expr.evaluate import Array, evaluate
 from act_rewrite.expr.tree import X, call
@@ -17,12 +18,13 @@ from act_rewrite.measure.reference import Reference, Run, race, record, run_samp
 from act_rewrite.model.model import Model
 from act_rewrite.pipeline.evidence import Finding, SiteTraces
 from act_rewrite.result import Notice, SiteTrace, Trace
-from act_rewrite.rewriter.apply import apply
-from act_rewrite.rewriter.emit import Emitter, Names, Patch
+from act_rewrite.rewriter.emit import Emitter, Names, Weights
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import patch_for
-from act_rewrite.rewriter.plan import Decision, Plan
-from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.rewriter.holding import held
+from act_rewrite.rewriter.patch import Patch
+from act_rewrite.rewriter.plan import Decision, Plan, Rewritten
+from act_rewrite.rewriter.site import Site
 from act_rewrite.runtimes.protocol import Placement
 
 _MOST_POINTS = 4096
@@ -31,18 +33,20 @@ _MOST_POINTS = 4096
 def trace(survey: Survey, plan: Plan, saved: Model, reference: Reference) -> Iterator[Finding]:
     """A trace explains the verdict and never changes it."""
     try:
-        yield SiteTraces(_trace_sites(reference, plan, saved))
+        yield SiteTraces(_trace_sites(reference, survey, plan, saved))
     except CannotMeasure as obstacle:
         yield Notice("trace", f"The sites could not be traced. {obstacle}")
     yield _activation_share(reference, survey, plan)
 
 
-def _trace_sites(reference: Reference, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
-    """A trace for each site of the main graph."""
-    traced = [each for each in plan.decisions if each.site.match and each.site.scope.number == 0]
+def _trace_sites(reference: Reference, survey: Survey, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
+    """A trace for each site of the original's main graph."""
+    known = survey.first_pass.before[0].defined
+    in_main = (each for each in plan.decisions if each.site.match and each.site.scope.number == 0)
+    traced = [each for each in in_main if known.issuperset((each.site.inputs[0], *each.site.root.outputs))]
     if not traced:
         return {}
-    original, inputs = _with_inputs_exposed(reference.model, [each.site for each in traced])
+    original, inputs = _with_inputs_exposed(survey, reference.model, [each.site for each in traced])
     results = [each.site.root.outputs[0] for each in traced]
     runner, samples = reference.runner, reference.samples
     recorded = record(runner, _exposing(original, [*inputs, *results]), samples, "traced original").outputs
@@ -69,32 +73,40 @@ def _activation_share(reference: Reference, survey: Survey, plan: Plan) -> Trace
     deletions = []
     for site in (each.site for each in plan.decisions):
         with suppress(Refusal):
-            deletions += [patch_for(site, site.match, call("Identity", X))] if site.match else []
-    bare = Run(reference.runner, apply(survey, deletions), "activation-free", Placement())
+            deletions += (
+                [patch_for(site, site.match, call("Identity", X), survey.types)] if site.match else []
+            )
+    whole = (
+        Run(reference.runner, survey.patched([]), "lowered", Placement())
+        if survey.first_pass.lowered
+        else reference
+    )
+    bare = Run(reference.runner, survey.patched(deletions), "activation-free", Placement())
     try:
-        timed = race(reference, reference, bare).run(latency.BUDGET_SECONDS, reference.runner.progress)
+        timed = race(reference, whole, bare).run(latency.BUDGET_SECONDS, reference.runner.progress)
     except CannotMeasure:
         return Trace(activation_share=None)  # shapes that depend on values may not survive the deletion
     share, low, high = (max(0.0, 1 - each) for each in (timed.ratio, timed.high, timed.low))
     return Trace(activation_share=share, low=low, high=high)
 
 
-def _with_inputs_exposed(model: Model, sites: Sequence[Site]) -> tuple[Model, list[str]]:
+def _with_inputs_exposed(survey: Survey, model: Model, sites: Sequence[Site]) -> tuple[Model, list[str]]:
     """A fused op keeps its activation's input to itself, so that input is computed again beside it."""
     model = model.copy()
     graph = model.proto.graph
     names = Names(name for node in graph.node for name in (node.name, *node.output))
-    emitter, inputs = Emitter(sites[0].scope.opset, names), []
+    patches = []
     for site in sites:
         name = names.fresh(f"{site.name}/traced_input")
-        before = call("Identity", site.carrier.before if site.carrier else X)
         root = replace(site.root, proto=NodeProto(output=[name]), outputs=(name,))
-        try:
-            graph.node.extend(emitter.emit(Patch(site.scope, root, before, site.inputs, site.types)))
-        except Refusal as refusal:
-            raise CannotMeasure("trace", f"'{site.name}' cannot be traced: {refusal}.") from refusal
-        inputs.append(name)
-    return model, inputs
+        if site.is_held:
+            _, x = held(site.scope, site.root, survey.types)
+        else:
+            x = Builder(site.scope, survey.types).named(site.inputs[0], site.types)
+        patches.append(Patch(site.scope, root, (x,)))
+    emitter = Emitter(patches, names, Weights(model, names))
+    graph.node.extend(node for each in patches for node in emitter.emit(each))
+    return model, [each.root.outputs[0] for each in patches]
 
 
 def _exposing(model: Model, names: Iterable[str]) -> Model:
@@ -114,7 +126,7 @@ def _spread_of(values: Any) -> Array:
 
 def _summarise(decision: Decision, x: Array, tally: Tally) -> SiteTrace:
     match, error = decision.site.match, 0.0
-    if match and decision.expr and decision.error:
+    if match and isinstance(decision, Rewritten) and decision.error:
         error = float(np.abs(evaluate(decision.expr, x) - evaluate(match.function, x)).max()) * abs(
             match.scale
         )

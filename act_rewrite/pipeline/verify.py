@@ -1,10 +1,11 @@
 """Measure a rewritten model, with what is known of the rewrite taken into account."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from act_rewrite import gate
 from act_rewrite.errors import CannotMeasure
+from act_rewrite.measure.change import Change
 from act_rewrite.measure.coverage import Coverage, coverage
 from act_rewrite.measure.reference import Reference, Trial, try_model
 from act_rewrite.model.model import Model
@@ -12,9 +13,10 @@ from act_rewrite.model.scope import index_scopes
 from act_rewrite.options import Options
 from act_rewrite.pipeline import steps
 from act_rewrite.pipeline.basis import Basis
+from act_rewrite.pipeline.changes import changes_of
 from act_rewrite.pipeline.evidence import Finding
 from act_rewrite.pipeline.fused_back import look_behind_fusion
-from act_rewrite.pipeline.self_check import changes_of, self_check
+from act_rewrite.pipeline.self_check import self_check
 from act_rewrite.result import Check, Drift, Notice
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan
@@ -46,12 +48,13 @@ def verify(
     yield (drift := replace(drift, sensitivity=check.sensitivity if check else None))
     yield from gate.judge(trial.outputs, options, check)
     yield from steps.note_quantisation(reference, trial)
-    yield from _note_fallback(plan, trial)
+    changes = changes_of(survey, plan)
+    yield from _note_fallback(changes, trial)
     yield from steps.time_both(reference, trial, options)
 
-    if plan.patches:
+    if changes:
         try:
-            covered = coverage(reference, reference, changes_of(plan))
+            covered = coverage(reference, reference, changes)
         except CannotMeasure as obstacle:
             yield _unexercised(
                 f"It is not known which sites ran. {obstacle}", not plan.keeps_functions, options
@@ -60,14 +63,15 @@ def verify(
             yield covered
             yield (drift := replace(drift, branches_not_run=covered.branches_not_run))
             yield from _check_exercised(plan, covered, trial, options)
+            yield from _note_idle_lowerings(survey, covered)
         yield from look_behind_fusion(plan, reference, trial, drift, options)
 
 
-def idle_approximations(plan: Plan, reference: Reference) -> list[str]:
+def idle_approximations(survey: Survey, plan: Plan, reference: Reference) -> list[str]:
     """The sites whose function changes, and that no sample reaches."""
     if plan.keeps_functions:
         return []
-    ran = coverage(reference, reference, changes_of(plan)).ran
+    ran = coverage(reference, reference, changes_of(survey, plan)).ran
     return [each.site.name for each in plan.rewritten if each.error and ran.get(each.site.name) is False]
 
 
@@ -89,6 +93,13 @@ def _check_exercised(plan: Plan, covered: Coverage, trial: Trial, options: Optio
         yield Notice("unseen-change", message)
 
 
+def _note_idle_lowerings(survey: Survey, covered: Coverage) -> Iterator[Notice]:
+    if idle := [each.name for each in survey.first_pass.lowered if covered.ran.get(each.name) is False]:
+        others = f", nor {len(idle) - 1} more" if len(idle) > 1 else ""
+        message = f"No sample reached the lowered node '{idle[0]}'{others}."
+        yield Notice("unexercised", f"{message} Add samples that do with --inputs.")
+
+
 def _unexercised(message: str, function_changed: bool, options: Options) -> Finding:
     """A limit cannot be said to hold for a change that was never measured."""
     if function_changed and options.drift_limits():
@@ -96,15 +107,16 @@ def _unexercised(message: str, function_changed: bool, options: Options) -> Find
     return Notice("unexercised", message)
 
 
-def _note_fallback(plan: Plan, trial: Trial) -> Iterator[Notice]:
+def _note_fallback(changes: Sequence[Change], trial: Trial) -> Iterator[Notice]:
     if not (on_cpu := trial.placement.on_cpu):
         return
     scopes = index_scopes(trial.model)
-    fallen = [
-        each.name
-        for each in changes_of(plan)
-        if any(node.name in on_cpu for node in each.nodes_in(scopes[each.scope]))
-    ]
+    moved = (
+        each
+        for each in changes
+        if any(node.name in on_cpu for node in each.nodes_in(scopes[each.scope.number]))
+    )
+    fallen = list(dict.fromkeys(each.name for each in moved))
     if fallen:
         message = (
             f"{len(fallen)} of the rewritten sites ran on the CPU, not on {trial.runner.device.provider}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from act_rewrite.report.drift import drift_section
+from act_rewrite.report.lowerings import lowered_section, prospects_section
 from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
 from act_rewrite.report.sites import sites_section
 from act_rewrite.report.text import counted, number, percent, printable, shortened
@@ -53,7 +54,9 @@ def _headline(result: Result) -> str:
         return f"{result.other} against {result.model}"
     rewritten = sum(site.status == "rewritten" for site in result.sites)
     saved = "nothing saved" if result.output is None else f"saved to {result.output}"
-    return f"{result.model}: {counted(rewritten, 'site')} rewritten, {saved}"
+    lowered = sum(each.status == "lowered" for each in result.lowerings)
+    also = f"{counted(lowered, 'node')} lowered, " if result.lowerings else ""
+    return f"{result.model}: {counted(rewritten, 'site')} rewritten, {also}{saved}"
 
 
 def _sections(result: Result, complete: bool) -> Iterator[Section]:
@@ -63,6 +66,8 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
             bool(result.folded_scales) or any(each.status == "rewritten" for each in result.sites),
         )
     yield sites_section(result, complete)
+    if result.command == "rewrite":
+        yield lowered_section(result, complete)
     if result.drift:
         yield drift_section(result.drift, result.inputs.samples if result.inputs else 1, complete)
     yield _trace(result, complete)
@@ -72,7 +77,9 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
         yield Section("Inputs", [_inputs(result.inputs, complete)])
     if result.device:
         yield Section("Device", list(_device(result.device, complete)))
-    if result.remaining or result.command != "compare":
+    if result.command == "inspect":
+        yield prospects_section(result, complete)
+    elif result.remaining or result.command == "rewrite":
         yield Section("Non-standard", [_tally(result.remaining, complete) or "none"])
     if result.seen:
         yield Section("Seen", [f"not rewritten: {_tally(result.seen, complete)}"])

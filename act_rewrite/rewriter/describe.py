@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
@@ -14,13 +15,24 @@ from act_rewrite.result import Curve, Notice, SiteReport, SiteTrace
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import error_of
 from act_rewrite.rewriter.kernels import release_needed
-from act_rewrite.rewriter.plan import Decision, Plan
-from act_rewrite.rewriter.request import Request, matches
+from act_rewrite.rewriter.plan import Decision, Plan, Rewritten, Skipped, form_name
+from act_rewrite.rewriter.request import Request
+from act_rewrite.rewriter.selecting import matches
 from act_rewrite.rewriter.site import Site
 
 
-def site_report(decision: Decision, trace: SiteTrace | None = None, ran: bool | None = None) -> SiteReport:
-    site, decided = decision.site, decision.form_name is not None and decision.reason is None
+def decision_report(decision: Decision, trace: SiteTrace | None, ran: bool | None) -> SiteReport:
+    found = replace(site_report(decision.site), form=form_name(decision), trace=trace, ran=ran)
+    if isinstance(decision, Skipped):
+        return replace(found, status="skipped", reason=decision.reason)
+    if isinstance(decision, Rewritten):
+        return replace(
+            found, status="rewritten", same_function=not decision.error, formula_error=decision.error
+        )
+    return replace(found, same_function=True, formula_error=0.0)
+
+
+def site_report(site: Site) -> SiteReport:
     return SiteReport(
         name=site.name,
         activation=site.activation.name,
@@ -31,13 +43,8 @@ def site_report(decision: Decision, trace: SiteTrace | None = None, ran: bool | 
         else {},
         dtype=", ".join(sorted(map(type_name, site.types & FLOATS))) or None,
         scope=_scope_name(site.scope),
-        form=decision.form_name,
-        status=decision.status,
-        reason=decision.reason,
-        same_function=not decision.error if decided else None,
-        formula_error=decision.error if decided else None,
-        trace=trace,
-        ran=ran,
+        status="skipped" if site.obstacle else "unchanged",
+        reason=site.obstacle,
     )
 
 
@@ -53,16 +60,15 @@ def function_name(site: Site) -> str | None:
 
 def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
     """What someone should know about a plan before deploying its result."""
-    for option, patterns in (("--only", request.only), ("--skip", request.skip)):
+    names = [*(site.name for site in survey.sites), *(each.name for each in survey.first_pass.outcomes)]
+    for option, patterns in (("--only", request.filters.only), ("--skip", request.filters.skip)):
         for pattern in patterns:
-            if not any(matches(site.name, pattern) for site in survey.sites):
+            if not any(matches(name, pattern) for name in names):
                 yield Notice(
                     "unused-filter", f"{option} '{pattern}' matches no site. `inspect` lists their names."
                 )
 
-    stuck = [
-        each for each in plan.decisions if each.asked and each.reason and not request.excludes(each.site.name)
-    ]
+    stuck = [each for each in plan.skipped if each.asked and not request.filters.excludes(each.site.name)]
     for name, count in Counter(each.site.activation.name for each in stuck).items():
         first = next(each for each in stuck if each.site.activation.name == name)
         skipped = f"{count} {name} site{'s were' if count > 1 else ' was'} skipped."
@@ -72,7 +78,7 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
 
     opset = survey.scopes[0].opset
     if opset >= 14 and any(
-        each.site.found == "HardSwish" and each.form_name == "clip" for each in plan.rewritten
+        each.site.found == "HardSwish" and form_name(each) == "clip" for each in plan.rewritten
     ):
         yield Notice(
             "may-fuse-back", "A converter that runs after this step may fuse the nodes back into HardSwish."
@@ -97,11 +103,11 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
         )
 
 
-def _cautions(decision: Decision) -> Iterator[Notice]:
+def _cautions(decision: Rewritten) -> Iterator[Notice]:
     site, form, expr = decision.site, decision.form, decision.expr
-    if not (expr and site.match):
+    if not site.match:
         return
-    subject = f"The {site.activation.name} form '{decision.form_name}'"
+    subject = f"The {site.activation.name} form '{form_name(decision)}'"
     if expr is not site.spelling and (departure := lost_at_nonfinite(expr, site.spelling)):
         yield Notice("nonfinite-input", f"{subject} {departure}. That matters if the old nodes were a guard.")
     if not form:
@@ -120,13 +126,13 @@ def _cautions(decision: Decision) -> Iterator[Notice]:
 
 def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
     """One curve for each change of function, over the traced inputs or else where activations bend."""
-    groups: dict[tuple[object, ...], list[Decision]] = {}
+    groups: dict[tuple[object, ...], list[Rewritten]] = {}
     for each in plan.rewritten:
         if each.error and each.site.match:
             groups.setdefault((each.site.match.function, each.expr), []).append(each)
     result = []
     for first, *others in list(groups.values())[:8]:
-        assert first.site.match and first.expr and first.form
+        assert first.site.match and first.form
         seen = [traces[each.site.name] for each in (first, *others) if each.site.name in traces]
         low, high = min((each.low for each in seen), default=-6), max((each.high for each in seen), default=6)
         peak = gap(first.site.match.function, first.expr).at

@@ -1,79 +1,19 @@
-"""Turn expressions into nodes that are legal at a scope's opset."""
+"""Turn the values of patches into nodes and initializers."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto
 
-from act_rewrite.expr.tree import Expr, bare, nodes, ops
-from act_rewrite.model.opsets import first_opset, schema
-from act_rewrite.model.scope import Node, Scope
-from act_rewrite.model.types import type_name
-from act_rewrite.rewriter.site import Refusal
+from act_rewrite.builder import Value
+from act_rewrite.builder.values import Literal, Named, Result, Step, Weight
+from act_rewrite.expr.tree import bare
+from act_rewrite.model.model import Model
+from act_rewrite.model.scope import Scope
+from act_rewrite.model.weights import Deferred
+from act_rewrite.rewriter.patch import Patch
 
-_BROADCASTS_FROM = {"Max": 8, "Min": 8} | dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Greater"), 7)
-_AXES_ARE_AN_INPUT_FROM = {"ReduceSum": 13, "ReduceMax": 18}
-
-
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """`root` is to be replaced by `expr`, applied to `inputs`. Nodes that only it needed then go."""
-
-    scope: Scope
-    root: Node
-    expr: Expr
-    inputs: tuple[str, ...]
-    types: frozenset[int]
-    rank: int | None = None
-    """The rank of the values that `expr` reduces, where the opset makes it matter."""
-
-    def __post_init__(self) -> None:
-        if reason := _why_illegal(self.expr, self.scope.opset, self.types):
-            raise Refusal(reason)
-
-    @property
-    def ops(self) -> tuple[str, ...]:
-        return ops(self.expr)
-
-    @property
-    def reads(self) -> list[str]:
-        return [self.inputs[node.attributes["index"]] for node in nodes(self.expr) if node.op == "argument"]
-
-
-@lru_cache(maxsize=1024)
-def _why_illegal(expr: Expr, opset: int, types: frozenset[int]) -> str | None:
-    for node in nodes(expr):
-        needs_constants = node.op in ("constant", "reference", "Clip" if opset >= 11 else "Gemm")
-        if needs_constants and len(types) != 1 and not schema("CastLike", opset):
-            return "its float type is not known, and constants of an unknown type need opset 15"
-        if not node.args or node.op == "output" or "." in node.op:
-            continue
-        if (definition := schema(node.op, opset)) is None:
-            first = first_opset(node.op)
-            return (
-                f"{node.op} needs opset {first} and the model has {opset}"
-                if first
-                else f"ONNX has no {node.op}"
-            )
-        if opset < _BROADCASTS_FROM.get(node.op, 0):
-            return (
-                f"{node.op} cannot broadcast below opset {_BROADCASTS_FROM[node.op]} and the model has "
-                f"{opset}"
-            )
-        # The first input of Where is its condition, and the second of Reshape a shape.
-        formals = definition.inputs[
-            1 if node.op == "Where" else 0 : 1 if node.op == "Reshape" else len(node.args)
-        ]
-        for each in sorted(types):
-            if any(
-                f"tensor({TensorProto.DataType.Name(each).lower()})" not in formal.types for formal in formals
-            ):
-                return f"{node.op} does not take {type_name(each)} at opset {opset}"
-    return None
+_CONSTANT = "act_rewrite/Constant"
 
 
 class Names:
@@ -91,103 +31,104 @@ class Names:
         return name
 
 
-class Emitter:
-    """Writes the patches of one scope, in file order, so that they can share Constant nodes.
+class Weights:
+    """The new initializers of a model. Branches that repack a weight in the same way share the result."""
 
-    Constant nodes are legal everywhere. Initializers are not in functions, nor before IR version 4.
+    def __init__(self, model: Model, names: Names) -> None:
+        self._model, self._names = model, names
+        self._made: dict[object, str] = {}
+        self.by_owner: dict[Scope, list[TensorProto]] = defaultdict(list)
+
+    def tensor(self, weight: Weight) -> TensorProto:
+        name = self._names.fresh(f"{weight.name}/repacked")
+        tensor = TensorProto(name=name, data_type=min(weight.types), dims=weight.dims)
+        self._model.attach(tensor, Deferred.for_tensor(tensor, weight.make))
+        return tensor
+
+    def initializer(self, weight: Weight) -> str | None:
+        """None in a function, and before IR version 4, where an initializer would also be an input."""
+        if not isinstance(weight.owner.body, GraphProto) or self._model.proto.ir_version < 4:
+            return None
+        key = (weight.owner, weight.name, weight.types, weight.dims)
+        if key not in self._made:
+            self.by_owner[weight.owner].append(tensor := self.tensor(weight))
+            self._made[key] = tensor.name
+        return self._made[key]
+
+
+class Emitter:
+    """Writes the patches of one scope, in file order. What several of them need comes with the first.
+
+    Small constants are Constant nodes, which are legal everywhere.
     """
 
-    def __init__(self, opset: int, names: Names) -> None:
-        self._opset, self._names = opset, names
-        self._constants: dict[object, str] = {}
-        self._emitted: list[NodeProto] = []
+    def __init__(self, patches: Sequence[Patch], names: Names, weights: Weights) -> None:
+        self._names, self._weights = names, weights
+        self._written: dict[object, str] = {}
+        self._nodes: list[NodeProto] = []
+        self._result_names: dict[tuple[Step, int], str] = {}
+        self._heirs: dict[Step, NodeProto] = {}
+        for patch in patches:
+            for position, (name, value) in enumerate(patch.by_name.items()):
+                if isinstance(value, Result):
+                    self._result_names.setdefault((value.step, value.index), name)
+                    if position == 0:
+                        self._heirs.setdefault(value.step, patch.root.proto)
 
     def emit(self, patch: Patch) -> list[NodeProto]:
-        self._emitted = []
-        values: dict[Expr, list[str]] = {}
-        for expr in nodes(patch.expr):
-            if expr.op == "argument":
-                values[expr] = [patch.inputs[expr.attributes["index"]]]
-            elif expr.op == "output":
-                values[expr] = [values[expr.args[0]][expr.attributes["index"]]]
-            elif expr.op == "reference":
-                values[expr] = [self._reference(patch, expr.attributes["name"])]
-            elif expr.is_constant:
-                values[expr] = [self._float(patch, expr.value, expr.attributes["shape"])]
-            else:
-                values[expr] = self._op(patch, expr, [values[arg][0] for arg in expr.args])
+        self._nodes = []
+        for value in patch.values:
+            if _key(value) not in self._written:
+                self._write(value, patch.root.name)
+        for name, value in patch.by_name.items():
+            if (written := self._written[_key(value)]) != name:
+                copy = self._names.fresh(f"{patch.root.name}/Identity")
+                self._nodes.append(NodeProto(op_type="Identity", input=[written], output=[name], name=copy))
+        return self._nodes
 
-        # The last node takes over from the old root, so that the site keeps its name.
-        last, old = self._emitted[-1], patch.root.proto
-        last.output[0] = old.output[0]
-        last.ClearField("name")
-        for field in ("name", "doc_string"):
-            if isinstance(text := getattr(old, field), str) and text:
-                setattr(last, field, text)
-        last.metadata_props.extend(old.metadata_props)
-        return self._emitted
+    def _write(self, value: Value, prefix: str) -> None:
+        match value:
+            case Result():
+                self._write_step(value.step, prefix)
+            case Named():
+                self._written[value] = value.name
+            case Literal():
+                self._written[value.contents] = self._constant(value.tensor)
+            case Weight():
+                name = self._weights.initializer(value) or self._constant(self._weights.tensor(value))
+                self._written[value] = name
 
-    def _op(self, patch: Patch, expr: Expr, inputs: list[str]) -> list[str]:
-        attributes, outputs = dict(expr.attributes), 1
-        if expr.op == "Clip":
-            attributes = {name: bound for name, bound in attributes.items() if math.isfinite(bound)}
-            if self._opset >= 11:
-                bounds = [attributes.pop(name, None) for name in ("min", "max")]
-                inputs += ["" if bound is None else self._float(patch, bound, ()) for bound in bounds]
-                while not inputs[-1]:
-                    inputs.pop()
-        elif expr.op in _AXES_ARE_AN_INPUT_FROM:
-            axes = self._axes(attributes.pop("axis"), patch.rank)
-            if self._opset >= _AXES_ARE_AN_INPUT_FROM[expr.op]:
-                inputs.append(self._constant(TensorProto.INT64, axes[0], (1,)))
-            else:
-                attributes["axes"] = axes
-        elif expr.op == "Gemm" and self._opset < 11 and len(inputs) == 2:
-            inputs.append(self._float(patch, 0, ()))  # C is not yet optional
-        elif expr.op == "Split":
-            outputs = attributes["num_outputs"] if self._opset >= 18 else attributes.pop("num_outputs")
-        return self._node(f"{patch.root.name}/{bare(expr.op)}", expr.op, inputs, attributes, outputs)
+    def _write_step(self, step: Step, prefix: str) -> None:
+        name = self._names.fresh(f"{prefix}/{bare(step.op)}")
+        outputs = [
+            self._result_names.get((step, index)) or self._names.fresh(f"{name}_output_{index}")
+            for index in range(step.count)
+        ]
+        node = step.node([self._written[_key(each)] if each else "" for each in step.inputs], outputs)
+        if old := self._heirs.get(step):
+            _take_over(node, old)
+        else:
+            node.name = name
+        self._nodes.append(node)
+        self._written |= {(step, index): each for index, each in enumerate(outputs)}
 
-    def _axes(self, axis: int, rank: int | None) -> list[int]:
-        if self._opset >= 13:
-            return [axis]
-        return list(range(axis % rank, rank) if rank else range(axis, 0))
+    def _constant(self, tensor: TensorProto) -> str:
+        name = self._names.fresh(_CONSTANT)
+        result = self._names.fresh(f"{name}_output_0")
+        self._nodes.append(Step("Constant", (), {"value": tensor}, 1).node([], [result]))
+        self._nodes[-1].name = name
+        return result
 
-    def _float(self, patch: Patch, value: float, shape: tuple[int, ...]) -> str:
-        if len(patch.types) == 1:
-            return self._constant(min(patch.types), value, shape)
-        widest = TensorProto.DOUBLE if TensorProto.DOUBLE in patch.types else TensorProto.FLOAT
-        inputs = [self._constant(widest, value, shape), patch.inputs[0]]
-        return self._node(f"{patch.root.name}/CastLike", "CastLike", inputs, {})[0]
 
-    def _reference(self, patch: Patch, attribute: str) -> str:
-        (value,) = self._node(f"{patch.root.name}/{attribute}", "Constant", [], {})
-        self._emitted[-1].attribute.add(
-            name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute
-        )
-        if patch.types == {TensorProto.FLOAT}:
-            return value
-        if len(patch.types) == 1:
-            return self._node(f"{patch.root.name}/Cast", "Cast", [value], {"to": min(patch.types)})[0]
-        return self._node(f"{patch.root.name}/CastLike", "CastLike", [value, patch.inputs[0]], {})[0]
+def _key(value: Value) -> object:
+    if isinstance(value, Result):
+        return value.step, value.index
+    return value.contents if isinstance(value, Literal) else value
 
-    def _constant(self, element_type: int, value: float, shape: tuple[int, ...]) -> str:
-        key = (element_type, value, shape)
-        if key not in self._constants:
-            with np.errstate(over="ignore"):
-                array = np.full(shape, value).astype(helper.tensor_dtype_to_np_dtype(element_type))
-            attributes = {"value": numpy_helper.from_array(array)}
-            (self._constants[key],) = self._node("act_rewrite/Constant", "Constant", [], attributes)
-        return self._constants[key]
 
-    def _node(
-        self, name: str, op: str, inputs: list[str], attributes: dict[str, Any], outputs: int = 1
-    ) -> list[str]:
-        domain, _, op_type = op.rpartition(".")
-        name = self._names.fresh(name)
-        results = [self._names.fresh(f"{name}_output_{index}") for index in range(outputs)]
-        attributes = {key: value for key, value in attributes.items() if value != ()}
-        self._emitted.append(
-            helper.make_node(op_type, inputs, results, name, domain=domain or None, **attributes)
-        )
-        return results
+def _take_over(node: NodeProto, old: NodeProto) -> None:
+    """The node that writes the first result has the old one's name, so that a site keeps its own."""
+    for field in ("name", "doc_string"):
+        if isinstance(text := getattr(old, field), str) and text:
+            setattr(node, field, text)
+    node.metadata_props.extend(old.metadata_props)

@@ -3,24 +3,29 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
+from act_rewrite.builder import Refusal
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.activation import Activation, Form
 from act_rewrite.catalog.figures import keeps_bounds
 from act_rewrite.catalog.recognise import Match, NearMiss, near_miss, owner_of, recognise
 from act_rewrite.expr.tree import Expr, X, bare, call, ops, substitute, times
 from act_rewrite.model.model import Model
-from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import FLOATS, Types, precisions
 from act_rewrite.model.walk import callee, function_id
-from act_rewrite.rewriter.carriers import is_carrier, split
+from act_rewrite.names import Distinct
+from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.holding import held, is_holder
 from act_rewrite.rewriter.lift import CONVERSIONS, Lifter, Region
+from act_rewrite.rewriter.lower import FirstPass
+from act_rewrite.rewriter.patch import Patch
 from act_rewrite.rewriter.references import with_references
 from act_rewrite.rewriter.scalars import Scalars, epsilon_of
-from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.rewriter.site import Site
 
 # People type 1.41421 and 3.14159, and a coefficient may be the product of three rounded constants.
 _TYPED_TOLERANCE = 1e-4
@@ -34,43 +39,46 @@ _HOLDS_AN_ACTIVATION = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """A model with all that was learned about it."""
+    """A model as the first pass left it, with all that was learned about it."""
 
-    model: Model
-    scopes: list[Scope]
+    first_pass: FirstPass
     types: Types
     scalars: Scalars
     sites: list[Site]
     seen: Mapping[str, int]
     """Ops that compute or hold an activation and are no site."""
 
+    @property
+    def scopes(self) -> Sequence[Scope]:
+        return self.first_pass.after
 
-def survey(model: Model) -> Survey:
-    scopes = index_scopes(model)
+    @property
+    def original(self) -> Model:
+        return self.first_pass.original
+
+    def patched(self, patches: Sequence[Patch]) -> Model:
+        return apply(self.scopes, patches, self.first_pass.before)
+
+
+def survey(first_pass: FirstPass) -> Survey:
+    scopes, names = first_pass.after, Distinct()
     types, scalars = Types(scopes), Scalars()
     sites = [site for scope in scopes for site in _Finder(scope, types, scalars).sites()]
     in_a_site = {node for site in sites for node in site.nodes}
-    functions = set(map(function_id, model.proto.functions))
+    functions = set(map(function_id, first_pass.original.proto.functions))
     seen = Counter(
         node.op
         for scope in scopes
         for node in scope.nodes
         if node not in in_a_site and _holds_an_activation(node) and callee(node.proto) not in functions
     )
-    return Survey(model, scopes, types, scalars, list(_named_apart(sites)), dict(seen.most_common()))
+    sites = [replace(site, name=names.of(site.name)) for site in sites]
+    return Survey(first_pass, types, scalars, sites, dict(seen.most_common()))
 
 
 def _holds_an_activation(node: Node) -> bool:
     by_name = _HOLDS_AN_ACTIVATION.search(bare(node.op)) and not owner_of(node.op)
     return bool(by_name) or any(str(each.name).startswith("activation") for each in node.proto.attribute)
-
-
-def _named_apart(sites: list[Site]) -> Iterator[Site]:
-    """Branches and functions may repeat a name, and options must be able to tell their sites apart."""
-    count = Counter[str]()
-    for site in sites:
-        count[site.name] += 1
-        yield site if count[site.name] == 1 else replace(site, name=f"{site.name}#{count[site.name]}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +119,8 @@ class _Finder:
         sites += self._near_misses(sites)
         in_a_site = {node for site in sites for node in site.nodes}
         for node in self._scope.nodes:
-            if is_carrier(node):
-                sites.append(self._carrier(node))
+            if is_holder(node):
+                sites.append(self._held(node))
             elif node not in in_a_site and node.outputs and (activation := owner_of(node.op)):
                 if self._scalars.read(self._scope, node.input(0)):
                     continue  # arithmetic on a constant, such as Sqrt(2)
@@ -229,13 +237,13 @@ class _Finder:
             self._bare(node, activation, None), match=match, spelling=call(node.op, X, meaning=formula)
         )
 
-    def _carrier(self, node: Node) -> Site:
+    def _held(self, node: Node) -> Site:
         try:
-            inner, carrier = split(node, partial(self._types.rank, self._scope))
+            inner, _ = held(self._scope, node, self._types)
         except Refusal as refusal:
             return self._bare(node, _uncatalogued(X).activation, str(refusal))
         match = recognise(inner, _TYPED_TOLERANCE) or _uncatalogued(inner)
-        return replace(self._bare(node, match.activation, None), match=match, spelling=inner, carrier=carrier)
+        return replace(self._bare(node, match.activation, None), match=match, spelling=inner, is_held=True)
 
     def _types_of(self, region: Region) -> frozenset[int]:
         return self._types.element_types(self._scope, region.nodes[0].outputs[0])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from act_rewrite.builder import Refusal, formulas
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.catalog.activation import Form
 from act_rewrite.catalog.figures import lost_in
@@ -10,10 +11,11 @@ from act_rewrite.catalog.recognise import Match
 from act_rewrite.expr.tree import Expr, X, call, constant, nodes, ops, same_nodes, substitute, times
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.types import Types, precisions
-from act_rewrite.rewriter.emit import Patch
-from act_rewrite.rewriter.request import Avoided
+from act_rewrite.rewriter.holding import around
+from act_rewrite.rewriter.patch import Patch, formula_patch
 from act_rewrite.rewriter.scalars import epsilon_of
-from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.rewriter.selecting import Avoided
+from act_rewrite.rewriter.site import Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ def contrib_op(match: Match) -> Expr | None:
 
 def is_standard_inside(site: Site) -> bool:
     """Whether the site is a standard op that is fused into a layer."""
-    return site.carrier is not None and all(schema(op, site.scope.opset) for op in ops(site.spelling))
+    return site.is_held and all(schema(op, site.scope.opset) for op in ops(site.spelling))
 
 
 def scaled_and_ranked(site: Site, match: Match, expr: Expr) -> Expr:
@@ -96,12 +98,12 @@ def scaled_and_ranked(site: Site, match: Match, expr: Expr) -> Expr:
     return expr * constant(1, ones)
 
 
-def patch_for(site: Site, match: Match, expr: Expr, rank: int | None = None) -> Patch:
+def patch_for(site: Site, match: Match, expr: Expr, types: Types, rank: int | None = None) -> Patch:
     expr = scaled_and_ranked(site, match, expr)
-    if site.carrier:
-        expr = substitute(expr, X, site.carrier.before)
-        expr = site.carrier.factor * expr if site.carrier.factor else expr
-    return Patch(site.scope, site.root, expr, site.inputs, site.types, rank)
+    if not site.is_held:
+        return formula_patch(site.scope, site.root, expr, site.inputs, site.types, types, rank)
+    results = around(site.scope, site.root, types, lambda op, _, x: formulas.write(op, expr, [x], rank))
+    return Patch(site.scope, site.root, results)
 
 
 def _with_known_axes(site: Site, match: Match, form: Form, types: Types) -> tuple[Expr, int | None]:
@@ -131,7 +133,8 @@ def _that_fit(
         expr = match.written_as(form)
         try:
             _require_precision(site, match, form)
-            patch = patch_for(site, match, *_with_known_axes(site, match, form, types))
+            with_axes, rank = _with_known_axes(site, match, form, types)
+            patch = patch_for(site, match, with_axes, types, rank)
         except Refusal as refusal:
             refusals.append(refusal)
         else:
@@ -149,10 +152,10 @@ def _require_precision(site: Site, match: Match, form: Form) -> None:
 
 
 def _already_is(site: Site, form: Form, expr: Expr) -> bool:
-    if site.carrier and form.name != "contrib":
+    if site.is_held and form.name != "contrib":
         return False
     spelled_ops = {node.op for node in site.nodes}
-    if not site.carrier and not spelled_ops <= set(ops(expr)):
+    if not site.is_held and not spelled_ops <= set(ops(expr)):
         return False  # such as Sum, which is lifted as Add
     # Attributes are float32 whatever the tensor's type.
     has_attributes = any(node.meaning and node.attributes for node in nodes(expr))

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from act_rewrite.builder import Refusal
 from act_rewrite.catalog.gelu import ContribGelu, FastGelu
 from act_rewrite.catalog.recognise import Match
 from act_rewrite.expr.tree import Expr, argument, call, constant
+from act_rewrite.lowerings.holders import PARAMETERS, layer_attributes
 from act_rewrite.model.scope import Node
 from act_rewrite.model.types import Types, type_name
-from act_rewrite.rewriter.carriers import PARAMETERS, layer_attributes
-from act_rewrite.rewriter.emit import Patch
 from act_rewrite.rewriter.forms import contrib_op, patch_for, scaled_and_ranked
 from act_rewrite.rewriter.kernels import FUSED_CONV, FUSED_GEMM, Kernels
-from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.rewriter.patch import Patch, formula_patch
+from act_rewrite.rewriter.site import Site
 
 # What onnxruntime has kernels for.
 _IN_GEMM = {
@@ -49,7 +50,11 @@ def fuse(site: Site, own: Match, wanted: Match, types: Types, kernels: Kernels) 
         patch = _gelu_or_silu(site, own, wanted, types)
     elif name in _IN_CONV and (layer := _layer_before(site, types)):
         patch = _patch(
-            site, own, _fused_layer(layer, wanted, _operands(site, layer, types, kernels)), layer.inputs
+            site,
+            own,
+            _fused_layer(layer, wanted, _operands(site, layer, types, kernels)),
+            layer.inputs,
+            types,
         )
     else:
         return None
@@ -57,7 +62,7 @@ def fuse(site: Site, own: Match, wanted: Match, types: Types, kernels: Kernels) 
         raise Refusal(
             f"onnxruntime has no fused kernel for {', '.join(map(type_name, site.types)) or 'its type'}"
         )
-    if patch and (reason := kernels.lack(patch)):
+    if patch and (reason := kernels.lack(patch, site.types)):
         raise Refusal(reason)
     return patch
 
@@ -66,14 +71,14 @@ def _gelu_or_silu(site: Site, own: Match, wanted: Match, types: Types) -> Patch 
     if (op := contrib_op(wanted)) is None:
         raise Refusal("onnxruntime has no op for this function")
     if op.op in _WITH_BIAS and (inputs := _biased_input(site, types)):
-        return _patch(site, own, call(_WITH_BIAS[op.op], argument(0), argument(1)), inputs)
+        return _patch(site, own, call(_WITH_BIAS[op.op], argument(0), argument(1)), inputs, types)
     is_one_kernel = len(site.nodes) == 1 and site.root.op != "Swish"
-    return None if is_one_kernel and wanted is own else patch_for(site, own, op)
+    return None if is_one_kernel and wanted is own else patch_for(site, own, op, types)
 
 
 def _biased_input(site: Site, types: Types) -> tuple[str, ...] | None:
     """The kernels take a bias of rank 1 that is exactly as long as the last axis."""
-    if site.carrier:
+    if site.is_held:
         return site.inputs[:2] if site.root.op in _WITH_BIAS.values() else None
     add = site.scope.producers.get(site.inputs[0])
     if add is None or add.op != "Add" or len(add.reads) != 2:
@@ -99,9 +104,9 @@ def _last_axis(site: Site, name: str, types: Types) -> int | str | None:
 
 
 def _layer_before(site: Site, types: Types) -> _Layer | None:
-    if site.carrier:
+    if site.is_held:
         op = _ALREADY_FUSED.get(site.root.op)
-        return _Layer(op, site.inputs, layer_attributes(site.root)) if op else None
+        return _Layer(op, site.inputs, layer_attributes(site.root.attributes)) if op else None
 
     producers = site.scope.producers
     if (last := producers.get(site.inputs[0])) is None:
@@ -180,5 +185,5 @@ def _require_sole_reader(site: Site, node: Node, readers: tuple[Node, ...]) -> N
         raise Refusal(f"the result of the {node.op} before it is also used elsewhere")
 
 
-def _patch(site: Site, own: Match, expr: Expr, inputs: tuple[str, ...]) -> Patch:
-    return Patch(site.scope, site.root, scaled_and_ranked(site, own, expr), inputs, site.types)
+def _patch(site: Site, own: Match, expr: Expr, inputs: tuple[str, ...], types: Types) -> Patch:
+    return formula_patch(site.scope, site.root, scaled_and_ranked(site, own, expr), inputs, site.types, types)

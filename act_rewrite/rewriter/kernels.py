@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from act_rewrite.expr.tree import Expr, nodes
-from act_rewrite.rewriter.emit import Patch
+from act_rewrite.builder.values import Step
+from act_rewrite.rewriter.patch import Patch
 
 FUSED_CONV, FUSED_GEMM = "com.microsoft.FusedConv", "com.microsoft.FusedGemm"
 
@@ -20,10 +20,10 @@ class Kernels:
     release: str | None = None
     """None where it is not known."""
 
-    def lack(self, patch: Patch) -> str | None:
+    def lack(self, patch: Patch, types: frozenset[int]) -> str | None:
         """What keeps a patch from running, if anything does."""
-        for node in nodes(patch.expr):
-            if self.on_cuda and (reason := _lacking_on_cuda(node, patch.types)):
+        for node in patch.steps:
+            if self.on_cuda and (reason := _lacking_on_cuda(node, types)):
                 return reason
         needed = release_needed([patch])
         if needed and self.release and _numbers(self.release) < _numbers(needed):
@@ -32,7 +32,7 @@ class Kernels:
 
 
 def release_needed(patches: Iterable[Patch]) -> str | None:
-    fused = (node for patch in patches for node in nodes(patch.expr) if node.op == FUSED_CONV)
+    fused = (node for patch in patches for node in patch.steps if node.op == FUSED_CONV)
     return (
         _HARDSWISH_IN_CONV_FROM
         if any(each.attributes["activation"] == "HardSwish" for each in fused)
@@ -40,7 +40,7 @@ def release_needed(patches: Iterable[Patch]) -> str | None:
     )
 
 
-def _lacking_on_cuda(node: Expr, types: frozenset[int]) -> str | None:
+def _lacking_on_cuda(node: Step, types: frozenset[int]) -> str | None:
     if node.op == FUSED_GEMM:
         return "CUDA has no FusedGemm"
     if node.op != FUSED_CONV:

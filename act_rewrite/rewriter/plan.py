@@ -1,22 +1,23 @@
 """Decide what becomes of each site. A plan is plain data, and making one changes nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeAlias
 
+from act_rewrite.builder import Refusal
 from act_rewrite.catalog import ACTIVATIONS
 from act_rewrite.catalog.activation import Form
 from act_rewrite.catalog.recognise import Match, recognise
-from act_rewrite.expr.tree import Expr, nodes, ops
+from act_rewrite.expr.tree import Expr, ops
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.types import Types
-from act_rewrite.result import Status
 from act_rewrite.rewriter import forms
-from act_rewrite.rewriter.emit import Patch
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.fuse import FUSIBLE, fuse
+from act_rewrite.rewriter.patch import Patch
 from act_rewrite.rewriter.request import Request
 from act_rewrite.rewriter.scales import fold_scales
-from act_rewrite.rewriter.site import Refusal, Site
+from act_rewrite.rewriter.site import Site
 
 _HAVE_CONTRIB_OPS = {
     name for name, each in ACTIVATIONS.items() if any(form.name == "contrib" for form in each.forms)
@@ -24,28 +25,43 @@ _HAVE_CONTRIB_OPS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Decision:
+class Kept:
     site: Site
-    form_name: str | None = None
     form: Form | None = None
-    expr: Expr | None = None
-    """What the site will compute, if a form was chosen."""
-    patch: Patch | None = None
-    reason: str | None = None
-    """Why the site is skipped."""
+    """The form that was chosen, if the site has it already."""
+    is_fused: bool = False
+    """Whether it was to be fused, and is already."""
     asked: bool = True
     """Whether the request wanted something of this site."""
 
-    @property
-    def status(self) -> Status:
-        return "skipped" if self.reason else "rewritten" if self.patch else "unchanged"
+
+@dataclass(frozen=True, eq=False)
+class Skipped:
+    site: Site
+    reason: str
+    wanted: str | None = None
+    """The form that was named for it."""
+    asked: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Rewritten:
+    site: Site
+    form: Form | None
+    """None where it is fused and keeps its function."""
+    expr: Expr
+    """What the site will compute."""
+    patch: Patch
+    is_fused: bool = False
+    asked: bool = True
 
     @property
     def error(self) -> float:
         """The largest change in the site's result."""
-        if not (self.patch and self.expr and self.site.match):
-            return 0.0
-        return self.site.match.error_of(self.expr)
+        return self.site.match.error_of(self.expr) if self.site.match else 0.0
+
+
+Decision: TypeAlias = Kept | Skipped | Rewritten
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,23 +71,33 @@ class Plan:
     folds: Sequence[Patch] = ()
 
     @property
-    def rewritten(self) -> list[Decision]:
-        return [each for each in self.decisions if each.patch]
+    def rewritten(self) -> list[Rewritten]:
+        return [each for each in self.decisions if isinstance(each, Rewritten)]
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [each for each in self.decisions if isinstance(each, Skipped)]
 
     @property
     def keeps_functions(self) -> bool:
-        return not any(each.error for each in self.decisions)
+        return not any(each.error for each in self.rewritten)
 
     @property
     def patches(self) -> list[Patch]:
-        return [*(each.patch for each in self.decisions if each.patch), *self.folds]
+        return [*(each.patch for each in self.rewritten), *self.folds]
+
+    @property
+    def spelling(self) -> frozenset[object]:
+        """Equal for two plans that give the same model."""
+        return frozenset(each.spelling for each in self.patches)
 
 
 def plan(survey: Survey, request: Request) -> Plan:
+    """Forms, scales and fusing are decided together: the last two depend on the form that a site takes."""
     decisions = [_decide(site, request, survey.types) for site in survey.sites]
     folds = []
     if request.fold_scales:
-        beside = (each.site for each in decisions if each.site.match and not request.excludes(each.site.name))
+        beside = (site for site in survey.sites if site.match and not request.filters.excludes(site.name))
         folds = fold_scales(survey, beside, request.avoided)
 
     concerned = {each.site.activation.name for each in decisions if each.asked or request.searching}
@@ -80,24 +106,26 @@ def plan(survey: Survey, request: Request) -> Plan:
     return Plan([each for each in decisions if each.site.activation.name in concerned], folds)
 
 
-def lowering_of(survey: Survey, original: Plan) -> list[Patch]:
+def exactly(survey: Survey, original: Plan) -> Plan:
     """The sites that a plan rewrites, each with its own function in primitive ops."""
-    exact = Request(forms={}, site_forms={each.site.name: "exact" for each in original.rewritten})
-    return plan(survey, exact).patches
+    return plan(
+        survey, Request(forms={}, site_forms={each.site.name: "exact" for each in original.rewritten})
+    )
+
+
+def form_name(decision: Decision) -> str | None:
+    """What reports call the form that a site was to take."""
+    if isinstance(decision, Skipped):
+        return decision.wanted
+    if decision.is_fused:
+        return "fused"
+    return decision.form.name if decision.form else "keep"
 
 
 def ops_of(site: Site) -> list[str]:
     """The ops that a site uses, with a standard one that is fused into a layer."""
-    inside = (op for op in ops(site.spelling) if site.carrier and "." not in op)
+    inside = (op for op in ops(site.spelling) if site.is_held and "." not in op)
     return list(dict.fromkeys([*(node.op for node in reversed(site.nodes)), *inside]))
-
-
-def ops_with_fused(expr: Expr) -> list[str]:
-    """The ops of an expression, with the activations that are fused into them."""
-    return [
-        *ops(expr),
-        *(node.attributes["activation"] for node in nodes(expr) if "activation" in node.attributes),
-    ]
 
 
 def _decide(site: Site, request: Request, types: Types) -> Decision:
@@ -114,37 +142,42 @@ def _decide(site: Site, request: Request, types: Types) -> Decision:
     )
 
     if site.match is None:
-        return Decision(site, named, reason=site.obstacle, asked=asked)
+        return Skipped(site, site.obstacle or "it is not understood", named, asked)
     if named == "keep" or not (asked or may_fuse):
-        return Decision(site, "keep", asked=asked)
+        return Kept(site, asked=asked)
+    decision: Decision = Kept(site, asked=False)
     try:
-        decision = Decision(site, "keep", asked=False)
-        if asked:
-            if named:
-                choice = forms.named(site, site.match, named, types)
-            elif avoid:
-                choice = forms.avoiding(site, site.match, request.avoided, types)
-            else:
-                choice = forms.portable(site, site.match, types)
-            decision = Decision(site, choice.form.name, choice.form, choice.expr, choice.patch)
+        if named:
+            decision = _taking(site, forms.named(site, site.match, named, types))
+        elif avoid:
+            decision = _taking(site, forms.avoiding(site, site.match, request.avoided, types))
+        elif lower:
+            decision = _taking(site, forms.portable(site, site.match, types))
         if may_fuse:
             decision = _fused(decision, site.match, request, types)
     except Refusal as refusal:
-        decision = Decision(site, named, reason=str(refusal))
-    if decision.asked and (reason := request.excludes(site.name)):
-        return Decision(site, named, reason=reason)
+        decision = Skipped(site, str(refusal), named)
+    if decision.asked and (reason := request.filters.excludes(site.name)):
+        return Skipped(site, reason, named)
     return decision
+
+
+def _taking(site: Site, choice: forms.Choice) -> Kept | Rewritten:
+    return (
+        Rewritten(site, choice.form, choice.expr, choice.patch) if choice.patch else Kept(site, choice.form)
+    )
 
 
 def _fused(decision: Decision, own: Match, request: Request, types: Types) -> Decision:
     """Fuse what the site is to compute. If it cannot be fused, a form that was asked for still stands."""
     site = decision.site
-    wanted = recognise(decision.expr, 1e-9) if decision.expr and decision.error else own
-    if site.carrier and not decision.asked:
-        return replace(decision, form_name="fused", asked=True)
+    if site.is_held and not decision.asked:
+        return Kept(site, is_fused=True)
+    change = decision if isinstance(decision, Rewritten) and decision.error else None
+    wanted = recognise(change.expr, 1e-9) if change else own
     try:
         patch = wanted and fuse(site, own, wanted, types, request.kernels)
-        if patch and (blocking := request.avoided.among(ops_with_fused(patch.expr), site.scope.opset)):
+        if patch and (blocking := request.avoided.among(_ops_with_fused(patch), site.scope.opset)):
             raise Refusal(f"{blocking[0]} is to be avoided")
     except Refusal:
         if decision.asked:
@@ -152,5 +185,12 @@ def _fused(decision: Decision, own: Match, request: Request, types: Types) -> De
         raise
     if not patch or not wanted or (decision.asked and request.avoided.among(ops_of(site), site.scope.opset)):
         return decision
-    swap = decision.form if decision.error else None
-    return Decision(site, "fused", swap, wanted.function, patch)
+    return Rewritten(site, change.form if change else None, wanted.function, patch, is_fused=True)
+
+
+def _ops_with_fused(patch: Patch) -> list[str]:
+    """The ops of a patch, with the activations that are fused into them."""
+    return [
+        *patch.ops,
+        *(each.attributes["activation"] for each in patch.steps if "activation" in each.attributes),
+    ]

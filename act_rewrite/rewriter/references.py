@@ -4,11 +4,11 @@ from typing import Any
 
 from onnx import AttributeProto
 
+from act_rewrite.builder import Refusal
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.expr.tree import Expr, X, reference
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.walk import all_nodes, callee, function_id
-from act_rewrite.rewriter.site import Refusal
 
 _FLOAT_CONSTANTS_FROM = 12
 

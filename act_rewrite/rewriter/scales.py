@@ -10,9 +10,9 @@ from onnx import TensorProto
 
 from act_rewrite.expr.tree import X, call, constant
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.rewriter.emit import Patch
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.request import Avoided
+from act_rewrite.rewriter.patch import Patch, formula_patch
+from act_rewrite.rewriter.selecting import Avoided
 from act_rewrite.rewriter.site import Site
 
 _OP = "BatchNormalization"
@@ -24,7 +24,7 @@ def fold_scales(survey: Survey, sites: Iterable[Site], avoided: Avoided) -> list
     for site in sites:
         if site.types != {TensorProto.FLOAT} or site.scope.opset < 7 or avoided.covers(_OP, is_foreign=False):
             continue
-        before = [] if site.carrier else list(_before(survey, site))[::-1]
+        before = [] if site.is_held else list(_before(survey, site))[::-1]
         for chain in (before, list(_after(survey, site))):
             if chain and taken.isdisjoint(chain) and (patch := _fold(survey, site, chain)):
                 taken.update(chain)
@@ -75,4 +75,5 @@ def _fold(survey: Survey, site: Site, chain: list[Node]) -> Patch | None:
         return None
     scale, bias = steps.get("Mul", (x, 1))[1], steps.get("Add", (x, 0))[1]
     vectors = (constant(value, (channels,)) for value in (scale, bias, 0, 1))
-    return Patch(site.scope, chain[-1], call(_OP, X, *vectors, epsilon=0.0), (x,), site.types)
+    norm = call(_OP, X, *vectors, epsilon=0.0)
+    return formula_patch(site.scope, chain[-1], norm, (x,), site.types, survey.types)

@@ -8,18 +8,6 @@ from act_rewrite.expr.tree import Expr, X
 from act_rewrite.model.scope import Node, Scope
 
 
-class Refusal(Exception):
-    """A site cannot be written as asked. The message is the reason that the report gives."""
-
-
-@dataclass(frozen=True)
-class Carrier:
-    """The rest of an op that does more than an activation: it computes `factor * activation(before)`."""
-
-    before: Expr
-    factor: Expr | None = None
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Site:
     name: str
@@ -34,7 +22,8 @@ class Site:
     obstacle: str | None = None
     spelling: Expr = X
     """The activation as the nodes spell it."""
-    carrier: Carrier | None = None
+    is_held: bool = False
+    """Whether its one node does other work too, as FusedConv does."""
     types: frozenset[int] = frozenset()
     least_rank: int = 0
     """The rank that broadcasting against its constants gives the result, where the input may have less."""

@@ -40,8 +40,8 @@ def device(options: RunOptions) -> Device:
     )
 
 
-def load(graph: bytes, folder: Path, options: RunOptions, timed: bool) -> "Session":
-    return Session(graph, folder, choose_provider(options, reason), options, timed)
+def load(graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> "Session":
+    return Session(graph, folder, choose_provider(options, reason), options, timed, exact)
 
 
 def ops() -> set[str]:
@@ -70,7 +70,7 @@ class Session:
     """One that is not `timed` profiles its first run."""
 
     def __init__(
-        self, graph: bytes, folder: Path, provider: Provider, options: RunOptions, timed: bool
+        self, graph: bytes, folder: Path, provider: Provider, options: RunOptions, timed: bool, exact: bool
     ) -> None:
         runtime = library()
         settings = runtime.SessionOptions()
@@ -82,6 +82,8 @@ class Session:
         # Idle threads of one session would otherwise spin, and take the cores from the other.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if exact:
+            settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self._is_profiling = not timed
         if self._is_profiling:
             settings.enable_profiling = True

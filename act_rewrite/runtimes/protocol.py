@@ -63,8 +63,11 @@ class Runtime(Protocol):
     def device(self, options: RunOptions) -> Device:
         """Raises CannotMeasure if the device that was asked for does not work."""
 
-    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool) -> Loaded:
-        """`folder` is where the graph's external data starts from."""
+    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> Loaded:
+        """`folder` is where the graph's external data starts from.
+
+        With `exact`, a product with quantised weights is not to quantise its other operand.
+        """
 
     def ops(self) -> set[str]:
         """Every op that the runtime has heard of."""

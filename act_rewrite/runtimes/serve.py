@@ -37,9 +37,9 @@ class Server:
     def ops(self) -> set[str]:
         return self._runtime.ops()
 
-    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool) -> int:
+    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> int:
         number = next(self._numbers)
-        self._models[number] = self._runtime.load(graph, folder, options, timed)
+        self._models[number] = self._runtime.load(graph, folder, options, timed, exact)
         return number
 
     def unload(self, number: int) -> None:

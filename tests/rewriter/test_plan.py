@@ -40,10 +40,9 @@ def test_an_explicit_form_wins_over_avoid_and_the_gate_says_so():
 
 
 def test_every_blocker_that_is_left_is_named():
-    nodes = """a = LayerNormalization(x, g) b = com.microsoft.FastGelu(a)
-               y = com.microsoft.SkipLayerNormalization(b, b, g)"""
+    nodes = """a = com.microsoft.Inverse(x) b = com.microsoft.FastGelu(a) y = com.microsoft.MoE(b, b, g)"""
     model = build(nodes, opset=11, g=[1])
-    assert edit(model).remaining == {"LayerNormalization": 1, "com.microsoft.SkipLayerNormalization": 1}
+    assert edit(model).remaining == {"com.microsoft.Inverse": 1, "com.microsoft.MoE": 1}
     result = edit(model, avoid="contrib")
     assert (result.exit_code, codes(result.failures), result.sites[0].status) == (
         1,

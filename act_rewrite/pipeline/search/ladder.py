@@ -18,7 +18,6 @@ from act_rewrite.pipeline.search.mixing import widest_mix
 from act_rewrite.pipeline.search.moves import moves
 from act_rewrite.pipeline.self_check import rounding_in, self_check
 from act_rewrite.result import Check, Latency
-from act_rewrite.rewriter.apply import apply
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan, plan
 from act_rewrite.rewriter.request import Request
@@ -36,10 +35,11 @@ class Ladder:
 
         self.first = Entry(start, plan(survey, start), "original", time=Ratio())
         self.entries, self._leaders = [self.first], [self.first]
-        self._tried = {_identity(self.first.plan)}
+        self._tried = {self.first.plan.spelling}
         self._starts: dict[Reference, Trial] = {}
         self._leading_trial = self._assess(self.first, reference)
-        if self.first.plan.patches:
+        self.starts_changed = bool(self.first.plan.patches or survey.first_pass.lowered)
+        if self.starts_changed:
             latency = race(reference, reference, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
             self.first.label, self.first.time = "as requested", Ratio.of(latency)
             original = Entry(
@@ -75,16 +75,16 @@ class Ladder:
         return min(misses, key=lambda each: each.rel_l2 or 0, default=self.first)
 
     def _beats_the_start(self, trial: Trial, fresh: Reference) -> bool:
-        start: Run = self._start_on(fresh) if self.first.plan.patches else fresh
+        start: Run = self._start_on(fresh) if self.starts_changed else fresh
         seconds = min(BUDGET_SECONDS, self._options.time_budget * _CONFIRMING_SHARE)
         return race(fresh, start, trial).run(seconds).verdict == "faster"
 
     def _challenge(self, request: Request) -> Entry | None:
         """Measure a request against the leader, unless its model has been tried or has an avoided op."""
         entry = Entry(request, plan(self._survey, request), recipe.label(request, self.first.request))
-        if _identity(entry.plan) in self._tried or self._has_avoided_ops(entry) or not self._has_time():
+        if entry.plan.spelling in self._tried or self._has_avoided_ops(entry) or not self._has_time():
             return None
-        self._tried.add(_identity(entry.plan))
+        self._tried.add(entry.plan.spelling)
         self.entries.append(entry)
         try:
             trial = self._assess(entry, self._reference)
@@ -158,13 +158,15 @@ class Ladder:
         return self._starts[reference]
 
     def _try(self, decided: Plan, reference: Reference) -> Trial:
-        model = apply(self._survey, decided.patches)
+        model = self._survey.patched(decided.patches)
         return try_model(reference, reference.runner, model, "candidate", self._options.class_axes())
 
     def _has_avoided_ops(self, entry: Entry) -> bool:
         if not entry.request.avoided.names:
             return False
-        checks = check_avoided(entry.request, entry.plan, apply(self._survey, entry.plan.patches))
+        checks = check_avoided(
+            self._survey, entry.request, entry.plan, self._survey.patched(entry.plan.patches)
+        )
         return any(each.outcome != "pass" for each in checks)
 
     def _race(self, trial: Trial) -> Latency:
@@ -181,11 +183,6 @@ class Ladder:
         self._progress("Searching", min(elapsed, budget), budget)
         self.ran_out = elapsed >= budget
         return not self.ran_out
-
-
-def _identity(decided: Plan) -> frozenset[object]:
-    """Equal for two plans that give the same model."""
-    return frozenset((each.root, each.expr) for each in decided.patches)
 
 
 def _kernels(trial: Trial) -> Counter[tuple[str, str]]:

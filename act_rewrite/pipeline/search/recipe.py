@@ -42,7 +42,11 @@ def settings(request: Request, survey: Survey, options: Options) -> dict[str, An
     if not any(chosen.values()):  # selecting nothing would mean --portable
         present = [site.activation.name for site in survey.sites if site.match]
         return {"set": {present[0]: "keep"}} if present else {"portable": True}
-    filters = {"only": list(request.only), "skip": list(request.skip), "allow-missing": options.allow_missing}
+    filters = {
+        "only": list(request.filters.only),
+        "skip": list(request.filters.skip),
+        "allow-missing": options.allow_missing,
+    }
     return {key: value for key, value in (chosen | filters).items() if value}
 
 

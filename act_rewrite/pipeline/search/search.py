@@ -12,7 +12,7 @@ from act_rewrite.pipeline.search.ladder import Ladder
 from act_rewrite.pipeline.verify import idle_approximations
 from act_rewrite.result import Search
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.plan import plan
+from act_rewrite.rewriter.plan import form_name, plan
 from act_rewrite.rewriter.request import Request
 
 
@@ -33,13 +33,13 @@ def search(
     basis = replace(basis, reference=basis.reference.on(every))
 
     # An approximation at a site that no sample reaches gained nothing, and nothing vouches for it.
-    at_first = {each.site.name: each.form_name or "keep" for each in ladder.first.plan.decisions}
-    idle = [] if winner is ladder.first else idle_approximations(winner.plan, basis.reference)
+    at_first = {each.site.name: form_name(each) or "keep" for each in ladder.first.plan.decisions}
+    idle = [] if winner is ladder.first else idle_approximations(survey, winner.plan, basis.reference)
     best = replace(
         winner.request, site_forms={**winner.request.site_forms, **{name: at_first[name] for name in idle}}
     )
 
-    sentences = [_conclusion(winner, ladder.first)]
+    sentences = [_conclusion(winner, ladder)]
     if idle:
         sentences.append("Sites that no sample reached were left out of it.")
     if ladder.ran_out:
@@ -47,7 +47,7 @@ def search(
     if held_out is None:
         sentences.append("There were too few samples to hold any back for the final check.")
     settings = recipe.settings(best, survey, options)
-    file = recipe.config_path(options.output_for(survey.model.path))
+    file = recipe.config_path(options.output_for(survey.original.path))
     as_file = (
         best.site_forms != request.site_forms and not options.dry_run and recipe.write_config(settings, file)
     )
@@ -62,11 +62,11 @@ def search(
     return best, basis, account
 
 
-def _conclusion(winner: Entry, first: Entry) -> str:
+def _conclusion(winner: Entry, ladder: Ladder) -> str:
     if not winner.eligible:
         return f"No candidate meets the limits. The nearest miss is: {winner.label}."
-    if winner is not first:
+    if winner is not ladder.first:
         return f"The best candidate is: {winner.label}."
-    if first.plan.patches:
+    if ladder.starts_changed:
         return "Nothing is faster than the forms that were asked for."
     return "Nothing is faster; the model is unchanged."

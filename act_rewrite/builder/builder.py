@@ -1,0 +1,166 @@
+"""The builder, which lowerings know as `op`."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from onnx import TensorProto, helper
+
+from act_rewrite.builder.dialects import DIALECTS
+from act_rewrite.builder.signatures import Refusal, peers, require_legal, result_types, too_old
+from act_rewrite.builder.values import Literal, Named, Result, Size, Step, Value, Weight
+from act_rewrite.expr.tree import Expr
+from act_rewrite.model.opsets import schema
+from act_rewrite.model.scope import Scope
+from act_rewrite.model.types import Types
+
+Operand: TypeAlias = Value | float | Sequence[Size] | None
+"""A number takes the type of the operands beside it, and a list is an int64 vector."""
+Activate: TypeAlias = Callable[[Expr, Value], Value]
+
+_CAST_LIKE_FROM = 15
+_LONGEST_LITERAL = 1024
+
+
+class Builder:
+    """`op.MatMul(a, b)` is that op as the newest opset spells it.
+
+    Asking twice for the same thing gives one value, so layers share their masks and positions.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        types: Types,
+        *,
+        definitions: Mapping[str, Callable[..., Any]] | None = None,
+        is_avoided: Callable[[str], bool] = lambda _: False,
+        activate: Activate = lambda _, x: x,
+    ) -> None:
+        """`definitions` write standard ops in simpler ones, for where they cannot be themselves."""
+        self.scope, self.types, self.opset = scope, types, scope.opset
+        self.is_avoided = is_avoided
+        self.activate = activate
+        """Writes what is to take the place of an activation that an op holds."""
+        self._definitions = definitions or {}
+        self._made: dict[Hashable, Any] = {}
+
+    def __getattr__(self, op: str) -> Callable[..., Value]:
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return lambda *operands, **attributes: self.call(op, *operands, **attributes)[0]
+
+    def call(self, op: str, /, *operands: Operand, outputs: int = 1, **attributes: Any) -> Sequence[Value]:
+        """The op itself where the opset has it and it is not avoided, and else its definition."""
+        write = partial(DIALECTS[op], self, op) if op in DIALECTS else partial(self.node, op, outputs=outputs)
+        if (definition := self._definitions.get(op)) is None:
+            return write(*operands, **attributes)
+        if not self.is_avoided(op):
+            try:
+                return write(*operands, **attributes)
+            except Refusal:
+                pass
+        results = definition(self, *self._values(op, operands), **attributes)
+        return [results] if isinstance(results, Value) else list(results)
+
+    def node(self, op: str, /, *operands: Operand, outputs: int = 1, **attributes: Any) -> Sequence[Value]:
+        """One node, exactly as it is given. An attribute that is None or empty is left out."""
+        inputs = self._values(op, operands)
+        settings = {name: value for name, value in attributes.items() if value not in (None, ())}
+        key = (op, inputs, outputs, *settings.items())
+        if key not in self._made:
+            types = tuple(each.types if each else None for each in inputs)
+            require_legal(op, self.opset, types, tuple(settings))
+            step = Step(op, inputs, settings, outputs)
+            self._made[key] = [
+                Result(self, result_types(op, self.opset, types, settings, index), step, index)
+                for index in range(outputs)
+            ]
+        results: Sequence[Value] = self._made[key]
+        return results
+
+    def named(self, name: str, types: frozenset[int] | None = None) -> Value:
+        """A value of the model."""
+        if name not in self._made:
+            known = self.types.element_types(self.scope, name) if types is None else types
+            self._made[name] = Named(self, known, name)
+        value: Value = self._made[name]
+        return value
+
+    def constant(self, values: ArrayLike, like: Value | int = TensorProto.INT64) -> Value:
+        """Numbers in an element type, or in that of another value."""
+        if isinstance(like, Value) and len(like.types) != 1:
+            if not schema("CastLike", self.opset):
+                reason = "its float type is not known, and constants of an unknown type need opset 15"
+                raise too_old(reason, _CAST_LIKE_FROM)
+            widest = TensorProto.DOUBLE if TensorProto.DOUBLE in like.types else TensorProto.FLOAT
+            return self.CastLike(self.constant(values, widest), like)
+        element_type = min(like.types) if isinstance(like, Value) else like
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(helper.tensor_dtype_to_np_dtype(element_type))
+        literal = Literal(self, frozenset({element_type}), array)
+        value: Value = self._made.setdefault(literal.contents, literal)
+        return value
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        parts: list[Value] = []
+        for is_value, run in groupby(sizes, lambda each: isinstance(each, Value)):
+            items: list[Any] = list(run)
+            parts += [self.Unsqueeze(each, [0]) for each in items] if is_value else [self.constant(items)]
+        return self.Concat(*parts, axis=0) if len(parts) > 1 else next(iter(parts), self.constant([]))
+
+    def size(self, x: Value, axis: int, *, shared_by: Hashable = None) -> Size:
+        """Those who ask with one `shared_by` for sizes of one name all get the first that was taken.
+
+        A name alone is not trusted, because exporters give one name to sizes that differ.
+        """
+        dim = x.dim(axis)
+        if isinstance(dim, int):
+            return dim
+        size = self.Gather(self.Shape(x), axis if axis >= 0 or x.shape is None else axis + x.rank)
+        shared: Value = self._made.setdefault((shared_by, dim), size) if shared_by and dim else size
+        return shared
+
+    def count(self, size: Size) -> Value:
+        """0, 1, 2 and so on, as a vector of that size."""
+        if isinstance(size, int) and size <= _LONGEST_LITERAL:
+            return self.constant(np.arange(size))
+        return self.Range(self.constant(0), size, 1)
+
+    def repack(
+        self,
+        source: Value,
+        recipe: Callable[[NDArray[np.uint8]], NDArray[Any]],
+        element_type: int,
+        dims: tuple[int, ...],
+    ) -> Value:
+        """A new weight, whose bytes `recipe` makes from those of a constant."""
+        tensor, model = source.tensor, self.scope.model
+        assert isinstance(source, Named) and tensor is not None
+
+        def make() -> bytes:
+            return recipe(np.frombuffer(model.raw(tensor), np.uint8)).tobytes()
+
+        owner = self.scope.owner(source.name) or self.scope
+        return Weight(self, frozenset({element_type}), owner, source.name, dims, make)
+
+    def _values(self, op: str, operands: Sequence[Operand]) -> tuple[Value | None, ...]:
+        values = [self._value(op, operands, index) for index in range(len(operands))]
+        while values and values[-1] is None:
+            values.pop()
+        return tuple(values)
+
+    def _value(self, op: str, operands: Sequence[Operand], index: int) -> Value | None:
+        operand = operands[index]
+        if operand is None or isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Sequence):
+            return self.vector(operand)
+        beside = [operands[each] for each in peers(op, self.opset, len(operands), index)]
+        if isinstance(operand, float):
+            beside += operands  # such as the exponent of Pow, which may have a type of its own
+        like = next((each for each in beside if isinstance(each, Value)), None)
+        return self.constant(operand, like or TensorProto.INT64)

@@ -1,0 +1,43 @@
+"""Write an expression of the catalog with a builder."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from act_rewrite.builder.builder import Builder
+from act_rewrite.builder.values import Reference, Value
+from act_rewrite.expr.tree import Expr, nodes
+
+
+def write(op: Builder, expr: Expr, arguments: Sequence[Value | None], rank: int | None = None) -> Value:
+    """`rank` is that of the values which `expr` reduces, where the opset makes it matter."""
+    like = arguments[0]
+    assert like
+    values: dict[Expr, Value | None] = {}
+    for each in nodes(expr):
+        attributes, operands = each.attributes, [values[arg] for arg in each.args]
+        if each.op == "argument":
+            value = arguments[attributes["index"]]
+        elif each.is_constant:
+            value = op.constant(np.full(attributes["shape"], each.value), like)
+        elif each.op == "reference":
+            value = op.Constant(value_float=Reference(attributes["name"])).cast_like(like)
+        elif each.op == "Clip":
+            bounds = (attributes["min"], attributes["max"])
+            value = op.Clip(*operands, *(bound if math.isfinite(bound) else None for bound in bounds))
+        elif each.op in ("ReduceMax", "ReduceSum"):
+            (value,) = op.call(each.op, *operands, _softmax_axes(attributes["axis"], op.opset, rank))
+        else:
+            (value,) = op.node(each.op, *operands, **attributes)
+        values[each] = value
+    result = values[expr]
+    assert result
+    return result
+
+
+def _softmax_axes(axis: int, opset: int, rank: int | None) -> list[int]:
+    """An expression's `axis` means what Softmax's does at the model's opset."""
+    if opset >= 13:
+        return [axis]
+    return list(range(axis % rank, rank) if rank else range(axis, 0))

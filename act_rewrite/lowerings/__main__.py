@@ -1,0 +1,17 @@
+"""Print the table of lowerings for the docs."""
+
+from act_rewrite.expr.tree import bare
+from act_rewrite.lowerings import FAMILIES, members
+
+
+def table() -> str:
+    lines = []
+    for family in FAMILIES:
+        lines += ["", f"### {family}", "", "| Op | Becomes |", "| --- | --- |"]
+        for each in members(family):
+            lines.append(f"| {bare(each.op)} | {(each.function.__doc__ or '').splitlines()[0].rstrip('.')} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())

@@ -1,0 +1,39 @@
+"""A node's attributes, with those that the callers of its function set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import AttributeProto
+
+from act_rewrite.builder import Refusal
+from act_rewrite.model.scope import Node, Scope, plain_value
+from act_rewrite.model.types import Types
+
+_DEEPEST_CALL = 32
+
+
+def attributes_of(node: Node, scope: Scope, types: Types) -> dict[str, Any]:
+    attributes = {}
+    for attribute in node.proto.attribute:
+        value, *others = set(_values(attribute, scope, types, 0)) or {None}
+        if others:
+            reason = f"the callers of its function set its attribute {attribute.name} to different values"
+            raise Refusal(reason, "Inline the function with onnx.inliner.")
+        if value is not None:
+            attributes[str(attribute.name)] = value
+    return attributes
+
+
+def _values(attribute: AttributeProto, scope: Scope, types: Types, depth: int) -> Iterator[Any]:
+    """None stands for a caller that leaves it to the op's default."""
+    if not attribute.ref_attr_name:
+        if (value := plain_value(attribute)) is None:
+            raise Refusal(f"its attribute {attribute.name} is no number, text or list of numbers")
+        yield value
+        return
+    if scope.function is None or depth > _DEEPEST_CALL:
+        raise Refusal(f"its attribute {attribute.name} refers to one that no caller sets")
+    for caller, call in types.calls_of(scope.function):
+        settings = (*call.proto.attribute, *scope.function.attribute_proto)
+        setting = next((each for each in settings if each.name == attribute.ref_attr_name), None)
+        yield from [None] if setting is None else set(_values(setting, caller, types, depth + 1))

@@ -1,0 +1,176 @@
+"""Attention in which several query heads share one key head, as the language models of today have it."""
+
+from onnx import TensorProto
+
+from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.lowerings.attention import shared_buffer
+from act_rewrite.lowerings.cache import Slots, present, slots_for
+from act_rewrite.lowerings.heads import heads_first, join_heads, logits, split_heads
+from act_rewrite.lowerings.lowering import Results, lowers
+from act_rewrite.lowerings.masks import LOWEST, addend, extent_of
+from act_rewrite.lowerings.rotary import looked_up, rotate
+
+_BEFORE_SOFTMAX, _AFTER_SOFTMAX = 1, 2
+
+
+@lowers(
+    "GroupQueryAttention",
+    "float[2,1,32] float[2,1,16] float[2,1,16] float[2,2,3,8] float[2,2,3,8] int32[2]=3 int32[]=4 "
+    "num_heads=4 kv_num_heads=2",
+    tables={"position_ids": "cos_cache"},
+    roles={"past_key": "cache", "past_value": "cache", "last": "last position", "total": "total length"},
+)
+def group_query_attention(
+    op: Builder,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last: Value,
+    total: Value,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0,
+    softcap: float = 0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0,
+    k_norm_epsilon: float = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    sliding_window_cache: int = 0,
+) -> Results:
+    """Rotary embedding, a Gather that extends the cache, then MatMul, the mask, Softmax and MatMul.
+
+    The query heads of a group are laid end to end, so that keys and values are not repeated.
+    """
+    if sliding_window_cache:
+        raise shared_buffer()
+    q, k, v = _in_heads(
+        op, query, key, value, num_heads, kv_num_heads, past_key.fixed(3) if past_key else None
+    )
+    slots = slots_for(op, extent_of(op, q, k, past_key, last), last, total, query_seqlens)
+    if q_norm_weight and k_norm_weight:
+        q = op.RMSNormalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon).shaped(q.shape)
+        k = op.RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon).shaped(k.shape)
+    if do_rotary:
+        if not (cos_cache and sin_cache):
+            raise Refusal("it has do_rotary, and no tables of angles")
+        positions = _positions(op, slots, position_ids, is_chunk=query_seqlens is not None)
+        angles = looked_up(op, cos_cache, sin_cache, positions)
+        q, k = (rotate(op, each, angles, q.fixed(3), rotary_interleaved) for each in (q, k))
+
+    present_key, keys = _cached(op, slots, past_key, k, k_quant_type, k_scale, kv_cache_bit_width)
+    present_value, values = _cached(op, slots, past_value, v, v_quant_type, v_scale, kv_cache_bit_width)
+    length = slots.capacity
+    if attention_bias or qk_output:  # these reach to the longest row, and not to the end of a buffer
+        length = slots.total
+        keys, values = (op.Slice(each, [0], [length], [2]) for each in (keys, values))
+
+    def regrouped(x: Value, heads: int, width: int | Value | None) -> Value:
+        return x if num_heads == kv_num_heads else op.Reshape(x, [0, heads, -1, width or op.size(x, 3)])
+
+    grouped = regrouped(heads_first(op, q), kv_num_heads, q.fixed(3)).shaped((None, None, None, q.dim(3)))
+    scores = regrouped(logits(op, grouped, keys, scale), num_heads, length)
+    if softcap > 0:
+        scores = op.Tanh(scores / softcap) * softcap
+    scores += attention_bias and attention_bias.wide()
+
+    hidden = _hidden(op, slots, length, causal, local_window_size)
+    sink = head_sink.wide() if head_sink else op.constant([0], scores) if smooth_softmax == 1 else None
+    weights = _softmax(op, scores + addend(op, hidden, LOWEST), sink, length)
+    if local_window_size >= 0:  # a query may then see nothing, and gives zeros
+        weights = op.Where(hidden, 0.0, weights)
+
+    y = regrouped(regrouped(weights.cast_like(q), kv_num_heads, length) @ values, num_heads, v.fixed(3))
+    y = join_heads(op, y.shaped((q.dim(0), num_heads, q.dim(1), v.dim(3))))
+    qk = {_BEFORE_SOFTMAX: op.Where(hidden, 0.0, scores), _AFTER_SOFTMAX: weights}.get(qk_output)
+    return y, present_key, present_value, qk and qk.cast_like(q)
+
+
+def _in_heads(
+    op: Builder,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    heads: int,
+    groups: int,
+    size: int | None,
+) -> list[Value]:
+    counts = (heads, groups, groups)
+    if key and value:
+        size = size or (query.fixed(2) or 0) // heads
+        return [split_heads(op, x, n, n * size) for x, n in zip((query, key, value), counts, strict=True)]
+    packed = split_heads(op, query, sum(counts), size and sum(counts) * size)
+    return list(op.call("Split", packed, counts, axis=2))
+
+
+def _positions(op: Builder, slots: Slots, given: Value | None, *, is_chunk: bool) -> Value:
+    """As [batch, query, 1]."""
+    steps = op.Unsqueeze(op.count(slots.extent.queries), [1])
+    if given is None:
+        return op.Reshape(slots.first_query, [-1, 1, 1]) + steps
+    if is_chunk:
+        return op.Unsqueeze(given, [2])
+    is_first_prompt = op.Equal(slots.total, slots.extent.queries)  # which reads only the first of them
+    return op.Where(
+        is_first_prompt, op.Slice(given, [0, 0], [1, 1], [0, 1]) + steps, op.Unsqueeze(given, [2])
+    )
+
+
+def _cached(
+    op: Builder,
+    slots: Slots,
+    past: Value | None,
+    new: Value,
+    quantisation: str,
+    scale: Value | None,
+    bits: int,
+) -> tuple[Value, Value]:
+    """The present cache as it is stored, and as attention reads it."""
+    if quantisation == "NONE":
+        cache = present(op, slots, past, new)
+        return cache, cache
+    if not (past and scale and past.types == {TensorProto.INT8} and bits in (0, 8)):
+        raise Refusal("its cache is quantised to another type than int8", "Export it with a float cache.")
+    per_head = op.Reshape(scale, [new.fixed(2) or 0, -1]) if quantisation == "PER_CHANNEL" else scale
+    steps = op.Clip(op.Round(new.wide() / per_head), -128.0, 127.0).cast(TensorProto.INT8)
+    cache = present(op, slots, past, steps.shaped(new.shape))
+    per_slot = op.Unsqueeze(per_head, [1]) if quantisation == "PER_CHANNEL" else scale
+    return cache, (cache.cast(TensorProto.FLOAT) * per_slot).cast_like(new)
+
+
+def _hidden(op: Builder, slots: Slots, length: int | Value, causal: int, window: int) -> Value:
+    """Which keys each query may not see, as [batch, 1, query, key]."""
+    keys, own = op.count(length), slots.first_query + op.Unsqueeze(op.count(slots.extent.queries), [1])
+    hidden = keys > slots.lengths - 1
+    if causal:
+        hidden |= keys > own
+    return hidden | (keys + window < own + 1) if window >= 0 else hidden
+
+
+def _softmax(op: Builder, scores: Value, sink: Value | None, length: int | Value) -> Value:
+    """A sink is one more logit for each head, whose weight is dropped."""
+    if sink is None:
+        return op.Softmax(scores.shaped((None,) * 4), axis=3)
+    column = op.Expand(op.Reshape(sink, [-1, 1, 1]), [*(op.size(scores, axis) for axis in range(3)), 1])
+    weights = op.Softmax(op.Concat(scores, column, axis=3).shaped((None,) * 4), axis=3)
+    return op.Slice(weights, [0], [length], [3])

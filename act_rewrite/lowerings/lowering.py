@@ -1,0 +1,105 @@
+"""All that is known of one op. Its function's signature says which inputs and attributes are handled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import Parameter, signature
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+
+from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.lowerings.callers import attributes_of
+from act_rewrite.model.opsets import CONTRIB
+from act_rewrite.model.scope import Node
+
+Results: TypeAlias = Value | Sequence[Value | None]
+Role: TypeAlias = Literal["mask", "cache", "last position", "total length"]
+
+_LEAVE_IT_OUT = "Export the model without that, or without onnxruntime's fusion of this op."
+
+
+class _Traits(TypedDict, total=False):
+    tables: Mapping[str, str]
+    roles: Mapping[str, Role]
+    holds_activation: bool
+    rounds: bool
+    may_compute_in_int8: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    op: str
+    function: Callable[..., Results]
+    """It takes a builder, the inputs in order, and the attributes by keyword."""
+    example: str
+    """A node that its test lowers: a type and shape for each input, or `-` for none, and then attributes."""
+    tables: Mapping[str, str] = field(default_factory=dict)
+    """For each input that holds indices, the input that they index."""
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    """What other inputs mean, so that valid samples can be generated."""
+    holds_activation: bool = False
+    """Whether its function calls `op.activate`. Such an op is an activation site."""
+    rounds: bool = False
+    """Whether its result is quantised, so that at a tie the kernel's may be one step away."""
+    may_compute_in_int8: bool = False
+    """Whether onnxruntime may quantise its float input, and that of the nodes which it is lowered to."""
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return [each.name for each in self._parameters(Parameter.POSITIONAL_OR_KEYWORD)]
+
+    def build(self, op: Builder, node: Node) -> tuple[Value | None, ...]:
+        """A value for each of the node's results, or None for one that nothing reads."""
+        attributes = attributes_of(node, op.scope, op.types)
+        self._check_inputs(node)
+        self._check_attributes(attributes)
+        inputs = [op.named(name) if name else None for name in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            made = self.function(op, *inputs, **attributes)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise Refusal("its attributes or shapes are not ones that the op defines") from error
+
+        results = dict(enumerate([made] if isinstance(made, Value) else made))
+        wanted = [index for index, name in enumerate(node.outputs) if name and op.scope.uses[name]]
+        for index in wanted:
+            if results.get(index) is None:
+                raise Refusal(f"its result {index}, '{node.outputs[index]}', is not handled", _LEAVE_IT_OUT)
+        return tuple(
+            results[index] if index in (wanted or [0]) else None for index in range(len(node.outputs))
+        )
+
+    def _check_inputs(self, node: Node) -> None:
+        formals = self._parameters(Parameter.POSITIONAL_OR_KEYWORD)
+        for index, formal in enumerate(formals):
+            if not node.input(index) and "None" not in str(formal.annotation):
+                raise Refusal(f"it lacks its input {formal.name}")
+        for index, name in enumerate(node.inputs):
+            if name and index >= len(formals) and not self._parameters(Parameter.VAR_POSITIONAL):
+                raise Refusal(f"its input {index}, '{name}', is not handled", _LEAVE_IT_OUT)
+        if not any(node.outputs):
+            raise Refusal("it has no result")
+
+    def _check_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Those that a function passes on unseen are checked by the standard op that gets them."""
+        formals = {each.name: each for each in self._parameters(Parameter.KEYWORD_ONLY)}
+        for name, formal in formals.items():
+            if formal.default is formal.empty and name not in attributes:
+                raise Refusal(f"it lacks its attribute {name}")
+        for name in attributes:
+            if name not in formals and not self._parameters(Parameter.VAR_KEYWORD):
+                raise Refusal(f"its attribute {name} is not handled", _LEAVE_IT_OUT)
+
+    def _parameters(self, kind: object) -> list[Parameter]:
+        return [each for each in self._signature if each.kind is kind]
+
+    @cached_property
+    def _signature(self) -> list[Parameter]:
+        return list(signature(self.function).parameters.values())[1:]
+
+
+def lowers(
+    op: str, example: str, *, domain: str = CONTRIB, **traits: Unpack[_Traits]
+) -> Callable[[Callable[..., Results]], Lowering]:
+    """Declare a function to be what an op means. Its docstring's first line goes into the docs."""
+    return lambda function: Lowering(f"{domain}.{op}" if domain else op, function, example, **traits)

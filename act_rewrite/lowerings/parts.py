@@ -1,0 +1,58 @@
+"""Small pieces that several families need."""
+
+from act_rewrite.builder import Builder, Value
+
+END = 2**63 - 1
+"""For a Slice that goes on to the end of an axis."""
+
+
+def axes_from(x: Value, axis: int) -> list[int]:
+    """`axis` and those after it, counted from the back."""
+    return list(range(axis if axis < 0 else axis - x.rank, 0))
+
+
+def mean_square(op: Builder, x: Value, axes: list[int]) -> Value:
+    """With Pow where it may be used, since runtimes look for that when they fuse a norm."""
+    return op.ReduceMean(x * x if op.is_avoided("Pow") else op.Pow(x, 2.0), axes)
+
+
+def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:
+    return 1.0 / op.Sqrt(variance + epsilon)
+
+
+def softmax_from(op: Builder, x: Value, axis: int) -> Value:
+    """Softmax over `axis` and all axes after it together, as it was before opset 13."""
+    if len(axes_from(x, axis)) == 1:
+        return op.Softmax(x, axis=-1)
+    rows = op.Flatten(x, axis=axis if axis >= 0 else axis + x.rank)
+    return op.Reshape(op.Softmax(rows, axis=-1), op.Shape(x)).shaped(x.shape)
+
+
+def channels_first(op: Builder, x: Value, rank: int) -> Value:
+    return op.Transpose(x, perm=(0, rank - 1, *range(1, rank - 1)))
+
+
+def channels_back(op: Builder, x: Value, rank: int) -> Value:
+    return op.Transpose(x, perm=(0, *range(2, rank), 1))
+
+
+def matrix_product(
+    op: Builder,
+    a: Value,
+    b: Value,
+    alpha: float,
+    transposed: tuple[int, int],
+    batch_transposed: tuple[int, int] = (0, 0),
+) -> Value:
+    """`batch_transposed` says that an operand's first axis belongs just before its last."""
+
+    def arranged(x: Value, last_two: int, batch: int) -> Value:
+        if not (last_two or batch) or x.rank < 2:
+            return x
+        order = [*range(1, x.rank - 1), 0, x.rank - 1] if batch else [*range(x.rank)]
+        if last_two:
+            order[-2:] = order[-1], order[-2]
+        return op.Transpose(x, perm=tuple(order))
+
+    a, b = map(arranged, (a, b), transposed, batch_transposed)
+    return (a @ b) * alpha

@@ -1,0 +1,96 @@
+"""Rotary position embedding: each pair of a head's channels is turned by an angle that its position sets."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.lowerings.heads import split_heads
+from act_rewrite.lowerings.lowering import lowers
+
+_USUAL_BASE = 10000
+
+
+class Angles(NamedTuple):
+    """The last axis of each has one entry for each pair, and the others broadcast against the heads."""
+
+    cos: Value
+    sin: Value
+    pairs: int
+
+
+@lowers(
+    "RotaryEmbedding",
+    "float[2,3,16] int64[2,3]=2 float[5,4] float[5,4]",
+    tables={"position_ids": "cos_cache"},
+)
+def rotary_embedding(
+    op: Builder,
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1,
+) -> Value:
+    """Gathers from the tables, then two products and their sum.
+
+    No kernel reads `scale`, and `is_packed_batching` only lifts a check on the sizes.
+    """
+    position_axis, head_axis = (1, 2) if x.rank == 3 else (2, 1)
+    if position_ids.rank < 2:
+        steps = op.count(op.size(x, position_axis, shared_by=position_ids))
+        position_ids = op.Unsqueeze(steps + position_ids, [0])
+    angles = looked_up(op, cos_cache, sin_cache, op.Unsqueeze(position_ids, [head_axis]))
+    if rotary_embedding_dim not in (0, 2 * angles.pairs):
+        raise Refusal("its tables are wider than rotary_embedding_dim, which onnxruntime's kernels misread")
+    if x.rank == 4:
+        size = x.fixed(3) if rotary_embedding_dim else 2 * angles.pairs
+        return rotate(op, x, angles, size, interleaved)
+
+    if rotary_embedding_dim:
+        heads = split_heads(op, x, num_heads)
+    else:
+        heads = op.Reshape(x, [0, 0, -1, 2 * angles.pairs]).shaped((None, None, None, 2 * angles.pairs))
+    turned = rotate(op, heads, angles, heads.fixed(3), interleaved)
+    return op.Reshape(turned, [0, 0, x.fixed(2) or -1]).shaped(x.shape)
+
+
+def looked_up(op: Builder, cos_cache: Value, sin_cache: Value, positions: Value) -> Angles:
+    if not (pairs := cos_cache.fixed(1)):
+        raise Refusal(f"the width of {cos_cache} is not known", "Declare its shape in the model.")
+    return Angles(op.Gather(cos_cache, positions), op.Gather(sin_cache, positions), pairs)
+
+
+def computed(op: Builder, positions: Value, pairs: int, like: Value) -> Angles:
+    """GPT-NeoX's angles, for an op that has no tables."""
+    frequencies = op.constant(_USUAL_BASE ** -(np.arange(pairs) / pairs), TensorProto.FLOAT)
+    angles = op.Unsqueeze(positions.cast(TensorProto.FLOAT), [1, 2]) * frequencies
+    return Angles(op.Cos(angles).cast_like(like), op.Sin(angles).cast_like(like), pairs)
+
+
+def rotate(op: Builder, x: Value, angles: Angles, size: int | None, interleaved: int) -> Value:
+    """Turn the first channels of heads of that size. A pair is neighbours, or else one from each half."""
+    width = 2 * angles.pairs
+    if size == width:
+        return _turn(op, x, angles, interleaved).shaped(x.shape)
+    front, rest = op.Slice(x, [0], [width], [3]), op.Slice(x, [width], [size or 2**31 - 1], [3])
+    return op.Concat(_turn(op, front, angles, interleaved), rest, axis=3).shaped(x.shape)
+
+
+def _turn(op: Builder, x: Value, angles: Angles, interleaved: int) -> Value:
+    """(a, b) becomes (a, b) * cos + (b, a) * (-sin, sin). All layers share the widened tables."""
+    cos, sin, pairs = angles
+    if interleaved:
+        channels = np.arange(2 * pairs)
+        partners = op.Gather(x, op.constant(channels ^ 1), axis=3)
+        cos, sin = (op.Gather(each, op.constant(channels // 2), axis=-1) for each in (cos, sin))
+        return x * cos + partners * (sin * op.constant([-1, 1] * pairs, sin))
+    first, second = op.call("Split", x, [pairs, pairs], axis=3)
+    partners = op.Concat(second, first, axis=3)
+    return x * op.Concat(cos, cos, axis=-1) + partners * op.Concat(op.Neg(sin), sin, axis=-1)

@@ -1,0 +1,94 @@
+"""Standard ops that other lowerings use, for an opset that lacks them or a request that avoids them."""
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.builder.signatures import too_old
+from act_rewrite.lowerings.lowering import Results, lowers
+from act_rewrite.lowerings.parts import axes_from, inverse_deviation, mean_square
+from act_rewrite.model.types import type_name
+
+_WHOLE_BYTES = {TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16}
+
+
+@lowers("LayerNormalization", "float[2,3,8] float[8] float[8]", domain="")
+def layer_normalization(
+    op: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Results:
+    """Two means and a square root, in the spelling that runtimes recognise. It is standard from opset 17.
+
+    Kernels compute in float32 or more, whatever `stash_type` says.
+    """
+    axes, wide = axes_from(x, axis), x.wide()
+    mean = op.ReduceMean(wide, axes)
+    variance = mean_square(op, wide - mean, axes)
+    normal = (wide - mean) / op.Sqrt(variance + epsilon)
+    y = normal.cast_like(scale) * scale + bias
+    return y.shaped(x.shape), mean.cast(stash_type), inverse_deviation(op, variance, epsilon).cast(stash_type)
+
+
+@lowers("RMSNormalization", "float[2,3,8] float[8]", domain="")
+def rms_normalization(
+    op: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """A mean and a square root."""
+    normal = x.wide() / op.Sqrt(mean_square(op, x.wide(), axes_from(x, axis)) + epsilon)
+    return (normal.cast_like(scale) * scale).shaped(x.shape)
+
+
+@lowers("Range", "int64[]=2 int64[]=11 int64[]=2", domain="")
+def range_(op: Builder, start: Value, limit: Value, delta: Value) -> Value:
+    """The positions in a vector of ones, from NonZero."""
+    steps = op.Ceil((limit - start).cast(TensorProto.DOUBLE) / delta.cast(TensorProto.DOUBLE))
+    ones = op.Expand(
+        op.constant(1, TensorProto.FLOAT), [op.Relu(steps.cast(TensorProto.FLOAT)).cast(TensorProto.INT64)]
+    )
+    return op.Squeeze(op.NonZero(ones), [0]).cast_like(start) * delta + start
+
+
+@lowers("Trilu", "float[2,4,5] int64[]=1 upper=0", domain="")
+def trilu(op: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    """A comparison of row and column numbers, and Where."""
+    diagonal = op.Unsqueeze(op.count(op.size(x, -2)), [1]) + k
+    columns = op.count(op.size(x, -1))
+    return op.Where(columns < diagonal if upper else columns > diagonal, 0, x).shaped(x.shape)
+
+
+@lowers("DequantizeLinear", "uint8[2,3,4] float[3]=0.1 uint8[3] axis=1", domain="")
+def dequantize_linear(
+    op: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int | None = 1
+) -> Value:
+    """Cast, Sub and Mul."""
+    zero = zero_point and _along(op, zero_point, x, axis).cast(TensorProto.FLOAT)
+    return ((x.cast(TensorProto.FLOAT) - zero) * _along(op, scale, x, axis).wide()).cast_like(scale)
+
+
+@lowers("QuantizeLinear", "float[2,3,4] float[3]=0.1 uint8[3] axis=1", domain="")
+def quantize_linear(
+    op: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int | None = 1
+) -> Value:
+    """Div, Round, Add, Clip and Cast, for integers of 8 and 16 bits."""
+    (element_type,) = zero_point.types if zero_point else {TensorProto.UINT8}
+    if element_type not in _WHOLE_BYTES:
+        reason = f"only QuantizeLinear itself rounds to {type_name(element_type)}"
+        raise too_old(f"{reason}, from opset 21", 21) if op.opset < 21 else Refusal(reason)
+    limits = np.iinfo(helper.tensor_dtype_to_np_dtype(element_type))
+    zero = zero_point and _along(op, zero_point, x, axis).cast(TensorProto.FLOAT)
+    steps = op.Round(x.wide() / _along(op, scale, x, axis).wide()) + zero
+    return op.Clip(steps, float(limits.min), float(limits.max)).cast(element_type)
+
+
+def _along(op: Builder, vector: Value, x: Value, axis: int | None) -> Value:
+    """A value for each index of an axis, or one for all, shaped to broadcast against `x`."""
+    if axis is None or vector.shape in ((), (1,)):
+        return vector
+    behind = len(axes_from(x, axis)) - 1
+    return op.Reshape(vector, [-1] + [1] * behind) if behind else vector

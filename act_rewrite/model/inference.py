@@ -1,0 +1,69 @@
+"""ONNX's shape inference, one node at a time, so that it can go on behind an op that ONNX does not know."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from onnx import NodeProto, TensorProto, helper, shape_inference
+
+from act_rewrite.model.opsets import schema
+from act_rewrite.model.scope import Scope
+from act_rewrite.model.types import INFERENCE_ERRORS, Shape, shape_of
+from act_rewrite.model.walk import op_name
+
+_LONGEST_SHAPE = 64
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What is known of a value."""
+
+    types: frozenset[int] = frozenset()
+    shape: Shape | None = None
+    tensor: TensorProto | None = field(default=None, compare=False)
+
+    def or_else(self, other: Self) -> "Fact":
+        """What holds if the value may be either."""
+        types = self.types | other.types if self.types and other.types else frozenset()
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            return Fact(types)
+        return Fact(types, tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)))
+
+    def and_also(self, other: Self) -> "Fact":
+        """What holds if both are true. Where they disagree, a number wins over a name, and else this one."""
+        types = self.types or other.types
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            return Fact(types, other.shape if self.shape is None else self.shape)
+        pairs = zip(self.shape, other.shape, strict=True)
+        return Fact(types, tuple(max(pair, key=_certainty) for pair in pairs))
+
+
+def infer_node(node: NodeProto, scope: Scope, inputs: Mapping[str, Fact]) -> dict[str, Fact]:
+    """Empty where it cannot be told."""
+    definition = schema(op_name(node), scope.opset)
+    if definition is None or not all(each.types for each in inputs.values()):
+        return {}
+    types = {
+        name: helper.make_tensor_type_proto(min(each.types), each.shape) for name, each in inputs.items()
+    }
+    tensors = {name: each.tensor for name, each in inputs.items() if each.tensor and _is_small(each.tensor)}
+    try:
+        results = shape_inference.infer_node_outputs(definition, node, types, tensors)
+    except INFERENCE_ERRORS:
+        return {}
+    is_one_type = all(len(each.types) == 1 for each in inputs.values())
+    return {
+        name: Fact(
+            frozenset({each.tensor_type.elem_type} - {0} if is_one_type else ()), shape_of(each.tensor_type)
+        )
+        for name, each in results.items()
+    }
+
+
+def _is_small(tensor: TensorProto) -> bool:
+    return tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _LONGEST_SHAPE
+
+
+def _certainty(size: int | str | None) -> tuple[bool, bool]:
+    return isinstance(size, int), size is not None

@@ -1,0 +1,51 @@
+"""What became of each op that is no activation site, or could become of it, in the words of the report."""
+
+from collections.abc import Iterator
+
+from act_rewrite.lowerings import LOWERINGS
+from act_rewrite.lowerings.refusals import why_not
+from act_rewrite.model.opsets import foreign_ops
+from act_rewrite.names import Distinct
+from act_rewrite.result import LoweringReport
+from act_rewrite.rewriter.find import Survey
+from act_rewrite.rewriter.lower import LeftOut, Lowered, Outcome, Refused, outcomes_of
+from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided
+
+
+def all_outcomes(survey: Survey, avoided: Avoided) -> list[Outcome]:
+    return [*survey.first_pass.outcomes, *_without_lowering(survey, avoided)]
+
+
+def lowering_reports(survey: Survey, avoided: Avoided) -> list[LoweringReport]:
+    return [_report(each, is_trial=False) for each in all_outcomes(survey, avoided)]
+
+
+def prospects(survey: Survey) -> list[LoweringReport]:
+    """What `--avoid contrib` would do."""
+    avoided = Avoided(frozenset({EVERY_FOREIGN_OP}))
+    outcomes = (*outcomes_of(survey.scopes, avoided), *_without_lowering(survey, avoided))
+    return [_report(each, is_trial=True) for each in outcomes]
+
+
+def _without_lowering(survey: Survey, avoided: Avoided) -> Iterator[Refused]:
+    """Only a survey tells these from the parts of an activation."""
+    foreign = foreign_ops(survey.scopes[0].model.proto) if avoided.names else {}
+    in_a_site, names = {node for site in survey.sites for node in site.nodes}, Distinct()
+    for scope in survey.scopes:
+        for node in scope.nodes:
+            is_avoided = node.op in foreign and avoided.covers(node.op, is_foreign=True)
+            if is_avoided and node not in in_a_site and node.op not in LOWERINGS:
+                yield Refused(names.of(node.name), node.op, why_not(node.op, scope.opset))
+
+
+def _report(outcome: Outcome, *, is_trial: bool) -> LoweringReport:
+    name, op = outcome.name, outcome.op
+    match outcome:
+        case Lowered():
+            return LoweringReport(name=name, op=op, status="lowerable" if is_trial else "lowered")
+        case LeftOut():
+            return LoweringReport(name=name, op=op, status="skipped", reason=outcome.reason)
+        case Refused(refusal=refusal):
+            return LoweringReport(
+                name=name, op=op, status="refused", reason=str(refusal), next_step=refusal.next_step
+            )
