@@ -86,3 +86,11 @@ def test_a_size_may_change_as_far_as_rounding_changes_it():
 def test_no_floor_excuses_a_new_nan():
     said = findings(drifting(0.1, new_nonfinite=1), self_check=with_floor(drifting(1, new_nonfinite=9)))
     assert "fail new-nonfinite" in said
+
+
+def test_labels_that_flip_in_every_sample_are_not_explained_by_a_floor_that_flips_them_in_one():
+    floor = output(discrete=True, top1=0.95, departure=0.2)
+    assert (
+        findings(output(discrete=True, top1=0.81, departure=0.3), self_check=with_floor(floor)) == SENSITIVE
+    )
+    assert findings(output(discrete=True, top1=0.79, departure=0.3), self_check=with_floor(floor)) == FAILS

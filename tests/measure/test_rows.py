@@ -148,3 +148,17 @@ def test_a_selection_is_found_inside(around):
     model = build(f"l = Mul(x, 0.02) m = Add(l, -4.5) s = Sigmoid(m) {around}", DETECTOR, functions=function)
     boxes = measured(model, forms={"sigmoid": "tanh"}).drift.outputs[1]
     assert (boxes.max_abs, boxes.rows.moved > 0) == (0, True)
+
+
+def test_a_missing_output_hides_no_drift_in_those_after_it():
+    found = drift(detections(), detections(swapped(10, 11), scores=None, boxes=BOXES + 0.5))
+    assert (found["scores"].mismatch, found["boxes"].max_abs) == ("is missing", pytest.approx(0.5, rel=1e-4))
+
+
+def test_only_a_row_that_was_last_may_give_way():
+    """The best row is gone, the others move up, and a stranger ties with the last."""
+    order = np.r_[1:50, 49]
+    boxes = np.concatenate([BOXES[:, 1:], noise(1, 1, 4, seed=1) * 100], axis=1)
+    actual = detections(order) | {"boxes": boxes}
+    assert drift(detections(), actual)["boxes"].max_abs > 10
+    assert drift(detections(scores=None), actual)["boxes"].max_abs > 10

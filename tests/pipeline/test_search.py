@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.latency import Race
 from act_rewrite.model.opsets import count_ops
+from act_rewrite.pipeline.search.entry import Ratio
 from act_rewrite.pipeline.search.ladder import Ladder
 from tests.helpers import ERF_GELU, MOBILENET, build, cli, measured, ops
 
@@ -165,3 +167,48 @@ def test_a_lead_that_a_second_timing_does_not_bear_out_is_dropped(prices, monkey
 
 def test_an_unchanged_model_gets_no_advice_on_how_to_repeat_that(prices):
     assert "keep" not in cli(build("y = Relu(x)"), "--auto").stdout
+
+
+def test_a_candidates_time_is_against_the_original_whoever_it_raced(prices):
+    prices.update(Clip=1, Add=1)
+    result = searched(MOBILENET)
+    (chosen,) = (each for each in result.search.candidates if each.chosen)
+    assert (chosen.low, chosen.ratio, chosen.high) == pytest.approx([result.latency.ratio] * 3)
+
+
+def test_the_errors_of_two_races_add_in_quadrature():
+    both = Ratio(*np.exp([0.7, 1, 1.6])).times(Ratio(*np.exp([1.6, 2, 2.8])))
+    assert np.log(both) == pytest.approx([2.5, 3, 4])
+
+
+def test_the_nearest_miss_is_the_candidate_with_the_least_drift(prices):
+    search = searched(build(ERF_GELU), avoid="Erf", max_abs=1e-7).search
+    (chosen,) = (each for each in search.candidates if each.chosen)
+    drifts = [each.rel_l2 for each in search.candidates if each.label != "original"]
+    assert 0 < chosen.rel_l2 == min(drifts) < max(drifts)
+
+
+def test_a_candidate_that_does_not_run_is_never_chosen(prices, monkeypatch):
+    def refuse(*_):
+        raise CannotMeasure("run", "It does not run.")
+
+    prices.update(Clip=1, Add=1)
+    monkeypatch.setattr(Ladder, "_race", refuse)
+    result = searched(MOBILENET)
+    assert "does not run" in {each.outcome for each in result.search.candidates}
+    assert Path("auto.onnx").read_bytes() == MOBILENET.read_bytes()
+
+
+def test_the_search_adds_no_drift_to_an_output_that_has_no_limit_although_the_request_does(prices):
+    prices.update(Erf=20, Mul=1, Add=1)
+    nodes = f"{ERF_GELU} z = Softplus(x)"
+    model = build(nodes, "(float[N] x) => (float[N] y, float[N] z)")
+    result = searched(model, forms={"softplus": "relu"}, max_abs={"z": 10})
+    assert result.drift.outputs[0].departure < 1e-3
+    assert "faster, but over the limit" in {each.outcome for each in result.search.candidates}
+
+
+def test_a_winner_must_beat_what_was_asked_for_and_need_not_beat_the_original(prices):
+    prices.update(Erf=8, Exp=3, Tanh=3, Sigmoid=3, Clip=3)
+    result = searched(build("y = com.microsoft.Gelu(x)"), avoid="contrib", max_abs=1)
+    assert (result.latency.verdict, "Erf" in ops("auto.onnx")) == ("slower", False)

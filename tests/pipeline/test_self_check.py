@@ -150,3 +150,16 @@ def test_a_folded_scale_is_judged_locally_too(monkeypatch):
     assert measured(model, fold_scales=True).verdict == "pass"
     scale(monkeypatch, "g", 1.001)
     assert measured(model, fold_scales=True).verdict == "fail"
+
+
+def test_each_site_is_held_to_the_rounding_of_its_own_type(monkeypatch):
+    scale(monkeypatch, "g", 1.0002)
+    nodes = "h = Cast<to = 10>(x) s = Sigmoid(h) z = Cast<to = 1>(s) " + CHAOTIC
+    result = measured(build(nodes, "(float[N] x) => (float[N] y, float[N] z)"), **EXACT)
+    assert (result.verdict, result.drift.sensitivity.site) == ("fail", "g")
+
+
+def test_a_cast_to_float16_anywhere_widens_what_counts_as_rounding(monkeypatch):
+    scale(monkeypatch, "y", 1.01)
+    result = measured(build("h = Cast<to = 10>(x) w = Cast<to = 1>(h) g = Sigmoid(w) y = Neg(g)"), **EXACT)
+    assert (result.verdict, result.drift.sensitivity) == ("pass", None)
