@@ -92,3 +92,10 @@ def test_a_model_that_is_several_times_slower_fails_max_slowdown():
     slower, faster = compared(chain(1), chain(40), **options), compared(chain(40), chain(1), **options)
     assert (codes(slower.failures), slower.latency.verdict) == (["max-slowdown"], "slower")
     assert (faster.verdict, faster.latency.ratio < 1) == ("pass", True)
+
+
+def test_an_axis_that_has_an_inputs_size_may_not_change_whatever_the_limit():
+    same = build("y = Identity(x)", "(float[N] x) => (float[N] y)", path="a.onnx")
+    ends = {"start": np.array([0]), "end": np.array([-1])}
+    short = build("y = Slice(x, start, end)", "(float[N] x) => (float[M] y)", path="b.onnx", **ends)
+    assert codes(compared(same, short, max_size_change=0.5).failures) == ["shape-changed"]

@@ -212,3 +212,24 @@ def test_a_winner_must_beat_what_was_asked_for_and_need_not_beat_the_original(pr
     prices.update(Erf=8, Exp=3, Tanh=3, Sigmoid=3, Clip=3)
     result = searched(build("y = com.microsoft.Gelu(x)"), avoid="contrib", max_abs=1)
     assert (result.latency.verdict, "Erf" in ops("auto.onnx")) == ("slower", False)
+
+
+def test_a_site_that_no_sample_reaches_keeps_its_function(prices):
+    prices.update({"com.microsoft.Gelu": 5, "Erf": 5})
+    nodes = """[reached] g = com.microsoft.Gelu(x) never = Constant<value = bool {0}>() y = If(never) <
+        then_branch = t () => (float[N] a) { [idle] a = com.microsoft.Gelu(g) },
+        else_branch = e () => (float[N] b) { b = Neg(g) }>"""
+    result = searched(build(nodes), max_abs=0.1)
+    assert {site.name: site.status for site in result.sites} == {"reached": "rewritten", "idle": "unchanged"}
+
+
+def test_the_search_writes_over_its_own_configuration_and_over_no_other(prices):
+    prices.update({"com.microsoft.Gelu": 5, "Erf": 5, "Clip": 3, "Tanh": 4, "Add": 1})
+    model, file = build(UNEQUAL), Path("auto.onnx.toml")
+    searched(model, max_abs=1e-4)
+    file.write_text((own := file.read_text()).replace("quintic", "hard"))
+    assert (searched(model, max_abs=1e-4).search.config["site"] != {}, file.read_text()) == (True, own)
+    file.write_text("# mine\n")
+    result = searched(model, max_abs=1e-4)
+    assert (result.search.config, file.read_text()) == (None, "# mine\n")
+    assert_reproducible(model, result)

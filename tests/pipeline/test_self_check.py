@@ -163,3 +163,13 @@ def test_a_cast_to_float16_anywhere_widens_what_counts_as_rounding(monkeypatch):
     scale(monkeypatch, "y", 1.01)
     result = measured(build("h = Cast<to = 10>(x) w = Cast<to = 1>(h) g = Sigmoid(w) y = Neg(g)"), **EXACT)
     assert (result.verdict, result.drift.sensitivity) == ("pass", None)
+
+
+def test_a_length_that_rounding_changes_is_no_failure_where_the_shared_part_is_equal():
+    nodes = f"""{CHAOTIC.replace("y =", "s =")} c = Greater(s, 0) ones = Div(g, g) y = Compress(ones, c)"""
+    result = measured(build(nodes, "(float[N] x) => (float[M] y)"), **EXACT, dims={"N": 4000})
+    assert (result.verdict, result.drift.outputs[0].max_abs, codes(result.warnings)[-1]) == (
+        "pass",
+        0,
+        "noise-floor",
+    )
