@@ -18,9 +18,6 @@ from act_rewrite.model.types import FLOATS, Shape
 if TYPE_CHECKING:
     from act_rewrite.builder.builder import Builder
 
-Size: TypeAlias = "int | Value"
-"""The length of an axis: a number where it is fixed, and else an int64 scalar."""
-
 
 @dataclass(eq=False)
 class Value:
@@ -116,6 +113,10 @@ class Value:
         return self.builder.Or(self, other)
 
     __radd__, __rmul__, __floordiv__ = __add__, __mul__, __truediv__
+
+
+Size: TypeAlias = int | Value
+"""The length of an axis: a number where it is fixed, and else an int64 scalar."""
 
 
 @dataclass(eq=False)

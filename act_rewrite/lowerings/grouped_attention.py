@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.builder import Builder, Refusal, Size, Value
 from act_rewrite.lowerings.attention import shared_buffer
 from act_rewrite.lowerings.cache import Slots, present, slots_for
 from act_rewrite.lowerings.heads import heads_first, join_heads, logits, split_heads
@@ -76,7 +76,10 @@ def group_query_attention(
             raise Refusal("it has do_rotary, and no tables of angles")
         positions = _positions(op, slots, position_ids, is_chunk=query_seqlens is not None)
         angles = looked_up(op, cos_cache, sin_cache, positions)
-        q, k = (rotate(op, each, angles, q.fixed(3), rotary_interleaved) for each in (q, k))
+        q = rotate(op, q, angles, q.fixed(3), rotary_interleaved)
+        if slots.extent.keys != slots.extent.queries:  # a layer that shares another's cache brings no keys
+            angles = looked_up(op, cos_cache, sin_cache, op.Slice(positions, [0], [slots.extent.keys], [1]))
+        k = rotate(op, k, angles, q.fixed(3), rotary_interleaved)
 
     present_key, keys = _cached(op, slots, past_key, k, k_quant_type, k_scale, kv_cache_bit_width)
     present_value, values = _cached(op, slots, past_value, v, v_quant_type, v_scale, kv_cache_bit_width)
@@ -85,7 +88,7 @@ def group_query_attention(
         length = slots.total
         keys, values = (op.Slice(each, [0], [length], [2]) for each in (keys, values))
 
-    def regrouped(x: Value, heads: int, width: int | Value | None) -> Value:
+    def regrouped(x: Value, heads: int, width: Size | None) -> Value:
         return x if num_heads == kv_num_heads else op.Reshape(x, [0, heads, -1, width or op.size(x, 3)])
 
     grouped = regrouped(heads_first(op, q), kv_num_heads, q.fixed(3)).shaped((None, None, None, q.dim(3)))
@@ -94,8 +97,9 @@ def group_query_attention(
         scores = op.Tanh(scores / softcap) * softcap
     scores += attention_bias and attention_bias.wide()
 
-    hidden = _hidden(op, slots, length, causal, local_window_size)
     sink = head_sink.wide() if head_sink else op.constant([0], scores) if smooth_softmax == 1 else None
+    is_tiled = q.types == {TensorProto.FLOAT} and not (softcap or sink or qk_output)
+    hidden = _hidden(op, slots, length, causal, local_window_size, is_tiled=is_tiled)
     weights = _softmax(op, scores + addend(op, hidden, LOWEST), sink, length)
     if local_window_size >= 0:  # a query may then see nothing, and gives zeros
         weights = op.Where(hidden, 0.0, weights)
@@ -158,16 +162,22 @@ def _cached(
     return cache, (cache.cast(TensorProto.FLOAT) * per_slot).cast_like(new)
 
 
-def _hidden(op: Builder, slots: Slots, length: int | Value, causal: int, window: int) -> Value:
-    """Which keys each query may not see, as [batch, 1, query, key]."""
-    keys, own = op.count(length), slots.first_query + op.Unsqueeze(op.count(slots.extent.queries), [1])
-    hidden = keys > slots.lengths - 1
-    if causal:
-        hidden |= keys > own
-    return hidden | (keys + window < own + 1) if window >= 0 else hidden
+def _hidden(op: Builder, slots: Slots, length: Size, causal: int, window: int, *, is_tiled: bool) -> Value:
+    """Which keys each query may not see, as [batch, 1, query, key].
+
+    The window of a query that is padding stops at the last valid key, except in the CPU's tiled kernel.
+    """
+    keys = op.count(length)
+    if not causal:
+        return keys > slots.lengths - 1
+    own = slots.first_query + op.Unsqueeze(op.count(slots.extent.queries), [1])
+    latest = op.Where(own < slots.lengths, own, slots.lengths - 1)
+    if window < 0:
+        return keys > latest
+    return (keys > latest) | (keys + window < (own if is_tiled else latest) + 1)
 
 
-def _softmax(op: Builder, scores: Value, sink: Value | None, length: int | Value) -> Value:
+def _softmax(op: Builder, scores: Value, sink: Value | None, length: Size) -> Value:
     """A sink is one more logit for each head, whose weight is dropped."""
     if sink is None:
         return op.Softmax(scores.shaped((None,) * 4), axis=3)

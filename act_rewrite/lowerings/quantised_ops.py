@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from act_rewrite.builder import Builder, Value
+from act_rewrite.builder import Builder, Refusal, Value
 from act_rewrite.lowerings.attention import self_attention
 from act_rewrite.lowerings.lowering import Results, lowers
 from act_rewrite.lowerings.norms import mask_lengths
@@ -185,6 +185,8 @@ def qlinear_average_pool(
     **geometry: Any,
 ) -> Value:
     """AveragePool between Q/DQ, and between Transposes if the channels are last."""
+    if geometry.get("ceil_mode") and geometry.get("count_include_pad"):
+        geometry = _with_overhang_as_padding(kernel_shape, **geometry)
 
     def pool(x: Value) -> Value:
         rank = len(kernel_shape) + 2
@@ -208,6 +210,19 @@ def qlinear_global_average_pool(op: Builder, *operands: Value | None, channels_l
 def qlinear_reduce_mean(op: Builder, *operands: Value | None, axes: tuple[int, ...], keepdims: int) -> Value:
     """ReduceMean between Q/DQ."""
     return _between_pairs(op, lambda x: op.ReduceMean(x, axes, keepdims=keepdims), operands)
+
+
+def _with_overhang_as_padding(
+    kernel: tuple[int, ...], *, ceil_mode: int, auto_pad: str = "NOTSET", **geometry: Any
+) -> dict[str, Any]:
+    """The kernel counts what its last window has beyond the padding, and AveragePool does not."""
+    if auto_pad.startswith("SAME"):
+        return {**geometry, "auto_pad": auto_pad}
+    pads, strides = geometry.get("pads", (0, 0) * len(kernel)), geometry.get("strides", (1,) * len(kernel))
+    ends = tuple(pad + stride - 1 for pad, stride in zip(pads[len(kernel) :], strides, strict=True))
+    if any(end >= size for end, size in zip(ends, kernel, strict=True)):
+        raise Refusal("with ceil_mode and count_include_pad, its last window may lie wholly in the padding")
+    return {**geometry, "pads": (*pads[: len(kernel)], *ends)}
 
 
 def _product(

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.builder import Builder, Refusal, Size, Value
 from act_rewrite.builder.signatures import too_old
 from act_rewrite.lowerings.lowering import lowers
 from act_rewrite.lowerings.packing import Bytes, decoded, transposed
@@ -180,7 +180,7 @@ def _gathered(op: Builder, x: Value, indices: Value, axis: int, bits: int) -> Va
     return decoded(op, op.Gather(as_bytes, indices, axis=axis), rank, bits, element_type)
 
 
-def _blocks_of(op: Builder, length: int | Value, block_size: int) -> Value:
+def _blocks_of(op: Builder, length: Size, block_size: int) -> Value:
     """The block of each position along the quantised axis."""
     return op.count(length) // block_size
 
