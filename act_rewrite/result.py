@@ -183,7 +183,7 @@ class Drift:
     outputs: Sequence[OutputDrift]
     reference: Literal["original", "exact lowering"] = "original"
     fused_back: Mapping[str, int] = field(default_factory=dict)
-    """Activation kernels that onnxruntime rebuilt from the rewritten nodes."""
+    """Kernels that onnxruntime rebuilt from the rewritten nodes."""
     unoptimised: Sequence[OutputDrift] | None = None
     """The drift with onnxruntime's optimisations off, where they hid the rewrite."""
     sensitivity: Sensitivity | None = None

@@ -21,6 +21,8 @@ class Foresight(Types):
     def __init__(self, scopes: Sequence[Scope]) -> None:
         super().__init__(scopes)
         self._known = Types(scopes)
+        self.untrue: set[tuple[int, str]] = set()
+        """The values that are not what the model declares, each with the number of its scope."""
         self._facts: _Facts = {}
         self._of_every_call: _Facts = {}
         self._results: dict[tuple[Scope, tuple[Fact, ...]], list[Fact] | None] = {}
@@ -49,12 +51,15 @@ class Foresight(Types):
     def _note(self, scope: Scope, names: Sequence[str], found: Sequence[Fact]) -> None:
         """A size that has no name gets one, so that it can be followed through the layers."""
         for index, name in enumerate(names):
-            if not name or ((stored := scope.stored(name)) and not stored.overridable):
+            stored = scope.stored(name)
+            is_constant = stored is not None and not stored.overridable
+            fact = self._fact(scope, name) if is_constant else found[index] if index < len(found) else Fact()
+            if (declared := self.declared(scope, name)) and fact.contradicts(Fact.of(declared)):
+                self.untrue.add((scope.number, name))
+            if is_constant or not name:
                 continue
-            fact = found[index] if index < len(found) else Fact()
-            fact = fact.and_also(
-                Fact(fact.types or self._known.element_types(scope, name), self._known.shape(scope, name))
-            )
+            types = fact.types or self._known.element_types(scope, name)
+            fact = fact.and_also(Fact(types, self._known.shape(scope, name)))
             if fact.shape and None in fact.shape:
                 sizes = (f"{name}:{axis}" if size is None else size for axis, size in enumerate(fact.shape))
                 fact = Fact(fact.types, tuple(sizes))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from onnx import NodeProto, TensorProto, helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, helper, shape_inference
 
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.scope import Scope
@@ -23,12 +23,28 @@ class Fact:
     shape: Shape | None = None
     tensor: TensorProto | None = field(default=None, compare=False)
 
+    @classmethod
+    def of(cls, tensor: TypeProto.Tensor) -> Self:
+        return cls(frozenset({tensor.elem_type} - {0}), shape_of(tensor))
+
     def or_else(self, other: Self) -> "Fact":
         """What holds if the value may be either."""
         types = self.types | other.types if self.types and other.types else frozenset()
         if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
             return Fact(types)
         return Fact(types, tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)))
+
+    def contradicts(self, other: Self) -> bool:
+        if self.types and other.types and self.types.isdisjoint(other.types):
+            return True
+        if self.shape is None or other.shape is None:
+            return False
+        numbers = (
+            pair
+            for pair in zip(self.shape, other.shape, strict=False)
+            if all(isinstance(each, int) for each in pair)
+        )
+        return len(self.shape) != len(other.shape) or any(a != b for a, b in numbers)
 
     def and_also(self, other: Self) -> "Fact":
         """What holds if both are true. Where they disagree, a number wins over a name, and else this one."""
@@ -52,13 +68,9 @@ def infer_node(node: NodeProto, scope: Scope, inputs: Mapping[str, Fact]) -> dic
         results = shape_inference.infer_node_outputs(definition, node, types, tensors)
     except INFERENCE_ERRORS:
         return {}
+    facts = {name: Fact.of(each.tensor_type) for name, each in results.items()}
     is_one_type = all(len(each.types) == 1 for each in inputs.values())
-    return {
-        name: Fact(
-            frozenset({each.tensor_type.elem_type} - {0} if is_one_type else ()), shape_of(each.tensor_type)
-        )
-        for name, each in results.items()
-    }
+    return facts if is_one_type else {name: Fact(shape=each.shape) for name, each in facts.items()}
 
 
 def _is_small(tensor: TensorProto) -> bool:

@@ -117,6 +117,9 @@ class Types:
         self._found |= dict.fromkeys(seen, types)
         return types
 
+    def declared(self, scope: Scope, name: str) -> TypeProto.Tensor | None:
+        return self._declared[scope.number].get(name)
+
     def calls_of(self, function: FunctionProto) -> list[tuple[Scope, Node]]:
         return self._calls[function_id(function)]
 

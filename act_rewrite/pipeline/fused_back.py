@@ -13,14 +13,15 @@ from act_rewrite.model.opsets import count_ops
 from act_rewrite.options import Options
 from act_rewrite.pipeline.evidence import Finding
 from act_rewrite.result import Check, Drift, Notice, OutputDrift
+from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import contrib_op
 from act_rewrite.rewriter.plan import Plan
 
 
 def look_behind_fusion(
-    plan: Plan, reference: Reference, trial: Trial, drift: Drift, options: Options
+    survey: Survey, plan: Plan, reference: Reference, trial: Trial, drift: Drift, options: Options
 ) -> Iterator[Finding]:
-    if options.opt_level == "off" or not (rebuilt := _rebuilt_kernels(plan, reference, trial)):
+    if options.opt_level == "off" or not (rebuilt := _rebuilt_kernels(survey, plan, reference, trial)):
         return
     kernels = " and ".join(rebuilt)
     message = f"onnxruntime fused the rewritten nodes into {kernels}, so drift and latency are that kernel's."
@@ -38,14 +39,14 @@ def look_behind_fusion(
     yield Notice("fused-back", message)
 
 
-def _rebuilt_kernels(plan: Plan, reference: Reference, trial: Trial) -> dict[str, int]:
-    """The activation kernels that ran although the saved file spells them out."""
+def _rebuilt_kernels(survey: Survey, plan: Plan, reference: Reference, trial: Trial) -> dict[str, int]:
+    """The kernels that ran although the saved file spells them out."""
     before, after = (Counter(each.op for each in run.placement.kernels) for run in (reference, trial))
     in_file = Counter[str]()
     for op, count in count_ops(trial.model.proto)[0].items():
         in_file[bare(op)] += count
 
-    possible = Counter[str]()
+    possible = Counter(bare(each.op) for each in survey.first_pass.lowered)
     for each in plan.rewritten:
         result = recognise(each.expr, 1e-9)
         if result and (kernel := contrib_op(result)):

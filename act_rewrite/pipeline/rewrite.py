@@ -27,7 +27,7 @@ from act_rewrite.pipeline.verify import verify
 from act_rewrite.progress import Progress
 from act_rewrite.result import Notice, Result
 from act_rewrite.rewriter import describe
-from act_rewrite.rewriter.account import lowering_reports
+from act_rewrite.rewriter.account import lowering_reports, note_declarations
 from act_rewrite.rewriter.find import Survey, survey
 from act_rewrite.rewriter.kernels import release_needed
 from act_rewrite.rewriter.lower import lower
@@ -58,7 +58,7 @@ def run(path: Path, options: Options, worker: Worker, progress: Progress, caller
         progress("Finding activations")
         scopes = index_scopes(model)
         avoided = resolve_avoided(options.avoid, scopes, lambda: _runtime_ops(worker))
-        found = survey(lower(scopes, avoided, filters_of(options).excludes))
+        found = survey(lower(scopes, avoided, filters_of(options)))
         in_int8 = any(each.lowering.may_compute_in_int8 for each in found.first_pass.lowered)
         runner = Runner(worker, options, progress, exact_products=in_int8)
         request = resolve(options, found, avoided, kernels_for(options, runner), searching=options.auto)
@@ -108,6 +108,7 @@ def _carry_out(job: _Job, runner: Runner, options: Options) -> Result:
 
 
 def _check_without_running(job: _Job, edited: Model, options: Options) -> Iterator[Finding]:
+    yield from note_declarations(job.survey)
     yield from describe.notices(job.survey, job.request, job.plan)
     if not options.allow_missing:
         yield from check_found(job.survey, job.request, job.plan)

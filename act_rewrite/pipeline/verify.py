@@ -64,7 +64,7 @@ def verify(
             yield (drift := replace(drift, branches_not_run=covered.branches_not_run))
             yield from _check_exercised(plan, covered, trial, options)
             yield from _note_idle_lowerings(survey, covered)
-        yield from look_behind_fusion(plan, reference, trial, drift, options)
+        yield from look_behind_fusion(survey, plan, reference, trial, drift, options)
 
 
 def idle_approximations(survey: Survey, plan: Plan, reference: Reference) -> list[str]:

@@ -6,10 +6,10 @@ from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.lowerings.refusals import why_not
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.names import Distinct
-from act_rewrite.result import LoweringReport
+from act_rewrite.result import LoweringReport, Notice
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.lower import LeftOut, Lowered, Outcome, Refused, outcomes_of
-from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided
+from act_rewrite.rewriter.lower import LeftOut, Lowered, Outcome, Refused, lower
+from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided, Filters
 
 
 def all_outcomes(survey: Survey, avoided: Avoided) -> list[Outcome]:
@@ -23,8 +23,16 @@ def lowering_reports(survey: Survey, avoided: Avoided) -> list[LoweringReport]:
 def prospects(survey: Survey) -> list[LoweringReport]:
     """What `--avoid contrib` would do."""
     avoided = Avoided(frozenset({EVERY_FOREIGN_OP}))
-    outcomes = (*outcomes_of(survey.scopes, avoided), *_without_lowering(survey, avoided))
+    outcomes = (*lower(survey.scopes, avoided, Filters()).outcomes, *_without_lowering(survey, avoided))
     return [_report(each, is_trial=True) for each in outcomes]
+
+
+def note_declarations(survey: Survey) -> Iterator[Notice]:
+    dropped, unnamed = survey.first_pass.tidied
+    changes = [f"{dropped} that the graph contradicts were dropped"] if dropped else []
+    changes += [f"{unnamed} lost the names of their sizes, which tract refuses"] if unnamed else []
+    if changes:
+        yield Notice("value-info", f"Of the model's declarations of inner values, {' and '.join(changes)}.")
 
 
 def _without_lowering(survey: Survey, avoided: Avoided) -> Iterator[Refused]:

@@ -1,7 +1,7 @@
 """The first pass: write each avoided op that is no activation in simpler ops."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from act_rewrite.builder import Refusal
 from act_rewrite.lowerings import HOLDERS, LOWERINGS, builder_for
@@ -13,8 +13,9 @@ from act_rewrite.model.scope import Node, Scope, index_scopes
 from act_rewrite.model.walk import callee, function_id
 from act_rewrite.names import Distinct
 from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.declarations import Tidied, tidy
 from act_rewrite.rewriter.patch import Patch
-from act_rewrite.rewriter.selecting import Avoided
+from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided, Filters
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class FirstPass:
     before: Sequence[Scope]
     after: Sequence[Scope]
     outcomes: Sequence[Outcome] = ()
+    tidied: Tidied = field(default_factory=Tidied)
 
     @property
     def original(self) -> Model:
@@ -57,25 +59,28 @@ class FirstPass:
         return [each for each in self.outcomes if isinstance(each, Lowered)]
 
 
-def lower(scopes: Sequence[Scope], avoided: Avoided, excludes: Callable[[str], str | None]) -> FirstPass:
-    outcomes = list(outcomes_of(scopes, avoided, excludes))
-    patches = [each.patch for each in outcomes if isinstance(each, Lowered)]
-    return FirstPass(scopes, index_scopes(apply(scopes, patches)) if patches else scopes, outcomes)
-
-
-def outcomes_of(
-    scopes: Sequence[Scope], avoided: Avoided, excludes: Callable[[str], str | None] = lambda _: None
-) -> Iterator[Outcome]:
-    """For each avoided node whose op has a lowering."""
+def lower(scopes: Sequence[Scope], avoided: Avoided, filters: Filters) -> FirstPass:
     wanted = {scope: list(_to_lower(scope, avoided)) for scope in scopes} if avoided.names else {}
     if not any(wanted.values()):
-        return
-    types, names = Foresight(scopes), Distinct()
+        return FirstPass(scopes, scopes)
+    types = Foresight(scopes)
+    outcomes = list(_outcomes(wanted, types, avoided, filters))
+    if not (patches := [each.patch for each in outcomes if isinstance(each, Lowered)]):
+        return FirstPass(scopes, scopes, outcomes)
+    model = apply(scopes, patches)
+    tidied = tidy(model.proto, types.untrue, unname=EVERY_FOREIGN_OP in avoided.names)
+    return FirstPass(scopes, index_scopes(model), outcomes, tidied)
+
+
+def _outcomes(
+    wanted: Mapping[Scope, Sequence[Node]], types: Foresight, avoided: Avoided, filters: Filters
+) -> Iterator[Outcome]:
+    names = Distinct()
     for scope, nodes in wanted.items():
         op = builder_for(scope, types, lambda name: avoided.covers(name, is_foreign=False))
         for node in nodes:
             name, lowering = names.of(node.name), LOWERINGS[node.op]
-            if reason := excludes(name):
+            if reason := filters.excludes(name):
                 yield LeftOut(name, node.op, reason)
                 continue
             try:

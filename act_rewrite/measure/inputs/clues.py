@@ -4,10 +4,13 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
+from act_rewrite.lowerings import LOWERINGS
+from act_rewrite.lowerings.foresight import Foresight
 from act_rewrite.measure.inputs.spec import Input
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import Types
@@ -44,23 +47,14 @@ _KEEP_VALUES = {
 }
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
-_EMBED = "com.microsoft.EmbedLayerNormalization"
 # (op, the input that holds indices) -> the input that holds the table
-_LOOKUPS = {
-    ("Gather", 1): 0,
-    ("GatherElements", 1): 0,
-    ("com.microsoft.GatherBlockQuantized", 1): 0,
-    ("com.microsoft.RotaryEmbedding", 1): 2,
-    ("RotaryEmbedding", 3): 1,
-    (_EMBED, 0): 2,
-    (_EMBED, 1): 4,
-    (_EMBED, 8): 3,
+_LOOKUPS = {("Gather", 1): 0, ("GatherElements", 1): 0, ("RotaryEmbedding", 3): 1} | {
+    (op, each.inputs.index(indices)): each.inputs.index(table)
+    for op, each in LOWERINGS.items()
+    for indices, table in each.tables.items()
 }
-_MASKS = {
-    (_EMBED, 7),
-    ("com.microsoft.Attention", 3),
-    ("com.microsoft.MultiHeadAttention", 4),
-    ("Attention", 3),
+_MEANINGS = {("Attention", 3): "mask"} | {
+    (op, each.inputs.index(name)): role for op, each in LOWERINGS.items() for name, role in each.roles.items()
 }
 _LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _VECTOR_ON_LAST_AXIS = {
@@ -73,7 +67,7 @@ _VECTOR_ON_LAST_AXIS = {
     "com.microsoft.BiasGelu",
 }
 
-Role = Literal["data", "mask", "padding", "lengths", "positions", "cache"]
+Role = Literal["data", "mask", "padding", "lengths", "positions", "cache", "last position", "total length"]
 
 
 @dataclass
@@ -100,7 +94,7 @@ class _Reader(NamedTuple):
 
 class ClueFinder:
     def __init__(self, scopes: Sequence[Scope]) -> None:
-        self._main, self._types = scopes[0], Types(scopes)
+        self._scopes, self._main, self._types = scopes, scopes[0], Types(scopes)
         self._functions = {
             function_id(scope.function): scope for scope in scopes if scope.function and not scope.parent
         }
@@ -130,8 +124,11 @@ class ClueFinder:
     def _role(self, each: Input, clues: Clues, readers: list[_Reader]) -> Role:
         """The graph decides where it can. Names are hints, and never overrule a table."""
         name, uses = each.name.lower(), {(reader.node.op, reader.position) for reader in readers}
-        if each.is_float and any(word in name for word in ("past", "cache")):
+        meanings = {_MEANINGS.get(use) for use in uses}
+        if "cache" in meanings or (each.is_float and any(word in name for word in ("past", "cache"))):
             return "cache"
+        if each.is_integer and len(each.shape or ()) < 2 and meanings & {"last position", "total length"}:
+            return "last position" if "last position" in meanings else "total length"
         if clues.table:
             return "positions" if "position" in name else "data"
         one_per_row = each.is_integer and each.shape is not None and each.shape[1:] in ((), (1,))
@@ -140,7 +137,13 @@ class ClueFinder:
             return "lengths"
         if "padding" in name and "mask" in name:
             return "padding"
-        if "mask" in name or uses & _MASKS or (not each.is_float and any(map(self._treats_as_mask, readers))):
+        if "mask" in meanings and each.is_integer and len(each.shape or ()) == 1:
+            return "total length"
+        if (
+            "mask" in name
+            or "mask" in meanings
+            or (not each.is_float and any(map(self._treats_as_mask, readers)))
+        ):
             return "mask" if each.shape not in ((), (1,)) or "mask" in name else "data"
         return "positions" if each.is_integer and "position" in name else "data"
 
@@ -169,6 +172,8 @@ class ClueFinder:
 
     def _note_sizes(self, clues: Clues, reader: _Reader) -> None:
         node = reader.node
+        if _MEANINGS.get((node.op, reader.position)) == "cache" and (size := self._head_size(reader)):
+            clues.sizes[-1] = size
         stored = reader.scope.stored(node.input(1)) if reader.position == 0 else None
         if stored is None or not (dims := stored.tensor.dims):
             return
@@ -183,6 +188,16 @@ class ClueFinder:
             ]
         elif node.op in _VECTOR_ON_LAST_AXIS and dims[-1] > 1:
             clues.sizes[-1] = dims[-1]
+
+    def _head_size(self, reader: _Reader) -> int | None:
+        """A cache's is that of the result, whose heads lie side by side."""
+        heads = reader.node.attributes.get("num_heads")
+        *_, width = self._foresight.shape(reader.scope, reader.node.outputs[0]) or [None]
+        return width // heads if isinstance(width, int) and isinstance(heads, int) and heads > 0 else None
+
+    @cached_property
+    def _foresight(self) -> Foresight:
+        return Foresight(self._scopes)
 
     def _other_ints(self, reader: _Reader) -> list[int]:
         stored = reader.scope.stored(reader.node.input(1 - reader.position)) if reader.position < 2 else None

@@ -213,6 +213,9 @@ class Generator:
         largest = np.iinfo(each.dtype).max
         if clues.role == "positions":
             return _Draw(each, shape, "counting", self._sizer.past(shapes), (clues.table or 2**31) - 1)
+        if clues.role in ("last position", "total length"):
+            total = self._sizer.past(shapes) + self._sizer.steps(shapes)
+            return always(total - 1 if clues.role == "last position" else total)
         if clues.table:
             return between(0, min(clues.table - 1, largest))
         if clues.expected is not None:

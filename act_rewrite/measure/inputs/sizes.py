@@ -35,7 +35,8 @@ class Guess:
 
 
 # Masks, lengths and caches follow the data, so that is sized first.
-_ORDER = ("data", "positions", "cache", "lengths", "mask", "padding")
+_ORDER = ("data", "positions", "cache", "lengths", "last position", "total length", "mask", "padding")
+_ONE_FOR_EACH_ROW = ("lengths", "last position", "total length")
 
 # Lengths and sides.
 _SCALES = [
@@ -168,7 +169,7 @@ class Sizer:
         is_state = role == "cache" or re.search("state|^[hc]0?$", each.name)
         is_stacked = bool(is_state) and rank > 2 and template[0] in range(1, 5)
         says_length = re.search("seq|len|time|frame|token", name)
-        if axis == (1 if is_stacked else 0) and not says_length and (rank > 1 or role == "lengths"):
+        if axis == (1 if is_stacked else 0) and not says_length and (rank > 1 or role in _ONE_FOR_EACH_ROW):
             return "batch"
         if "encoder" in each.name or "encoder" in name:
             return "source"
