@@ -3,10 +3,12 @@
 python -m benchmarks.models NAME
 """
 
+import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -87,6 +89,28 @@ def large_output(path: Path) -> None:
     onnx.save(_parse("(float[1000, 1] x) => (float[1000, 50000] y)", nodes), path)
 
 
+def smollm2(path: Path, precision: str) -> None:
+    """From onnxruntime-genai's builder: GroupQueryAttention and its norms, and in int4 MatMulNBits too."""
+    source = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-c", CACHE / "downloads"]
+    settings = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false", f"filename={path.name}"]
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-o", path.parent]
+    subprocess.run([*builder, *source, *settings], check=True, stdout=sys.stderr)
+
+
+def resnet(path: Path) -> None:
+    """ResNet-50 from the static quantiser, with QLinearAdd, QLinearGlobalAveragePool and QGemm."""
+    import torch
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+    from transformers import AutoModelForImageClassification
+
+    network = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50", return_dict=False)
+    images = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+    example = (torch.from_numpy(images[0]),)
+    torch.onnx.export(network.eval(), example, path, input_names=["x"], opset_version=13, dynamo=False)
+    samples = SimpleNamespace(get_next=partial(next, ({"x": each} for each in images), None))
+    quantize_static(path, path, samples, QuantFormat.QOperator, activation_type=QuantType.QUInt8)
+
+
 def _parse(signature: str, nodes: str) -> onnx.ModelProto:
     return parser.parse_model(
         f'<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]> g {signature} {{ {nodes} }}'
@@ -95,6 +119,8 @@ def _parse(signature: str, nodes: str) -> onnx.ModelProto:
 
 MAKERS: dict[str, Callable[[Path], None]] = {
     "distilgpt2": distilgpt2,
+    "resnet-int8": resnet,
+    **{f"smollm2-{each}": partial(smollm2, precision=each) for each in ("fp32", "int4")},
     "external-5gb": external,
     "large-output": large_output,
     **{f"chain-{sites}": partial(chain, sites=sites) for sites in (1, 1000, 10_000)},

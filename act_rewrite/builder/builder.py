@@ -1,5 +1,6 @@
 """The builder, which lowerings know as `op`."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -130,6 +131,12 @@ class Builder:
             return self.constant(np.arange(size))
         return self.Range(self.constant(0), size, 1)
 
+    def filled(self, number: float, shape: Sequence[Size], like: Value) -> Value:
+        fixed = [each for each in shape if isinstance(each, int)]
+        if len(fixed) == len(shape) and math.prod(fixed) <= _LONGEST_LITERAL:
+            return self.constant(np.full(fixed, number), like)
+        return self.Expand(self.constant(number, like), shape)
+
     def repack(
         self,
         source: Value,
@@ -144,8 +151,9 @@ class Builder:
         def make() -> bytes:
             return recipe(np.frombuffer(model.raw(tensor), np.uint8)).tobytes()
 
-        owner = self.scope.owner(source.name) or self.scope
-        return Weight(self, frozenset({element_type}), owner, source.name, dims, make)
+        weight = Weight(self, frozenset({element_type}), source.name, dims, make)
+        value: Value = self._made.setdefault((source, element_type, dims), weight)
+        return value
 
     def _values(self, op: str, operands: Sequence[Operand]) -> tuple[Value | None, ...]:
         values = [self._value(op, operands, index) for index in range(len(operands))]

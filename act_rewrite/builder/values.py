@@ -12,7 +12,6 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from act_rewrite.builder.signatures import Refusal
 from act_rewrite.model.inference import Fact, infer_node
-from act_rewrite.model.scope import Scope
 from act_rewrite.model.types import FLOATS, Shape
 
 if TYPE_CHECKING:
@@ -165,7 +164,6 @@ class Literal(Value):
 class Weight(Value):
     """A stored tensor in another layout. Its bytes are made when the model is written."""
 
-    owner: Scope
     name: str
     dims: tuple[int, ...]
     make: Callable[[], bytes]

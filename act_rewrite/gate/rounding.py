@@ -11,7 +11,6 @@ from act_rewrite.result import Check, Notice, OutputDrift, Sensitivity
 ROUNDING = 1e-3
 ROUNDING_IN_16_BITS = 2e-2
 TIES = 0.02  # the share of labels or indices that rounding alone may flip
-TIED_STEPS = 0.3  # the share of one op's quantised results that may be one step from the kernel's
 NEAR_THE_FLOOR = 4  # times the noise floor
 
 # For one site, in relative L2: room for a typed constant such as 0.7979, and none for erf against tanh.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from act_rewrite.builder import Builder, Refusal, Size, Value
+from act_rewrite.builder import Builder, Size, Value
 from act_rewrite.lowerings.masks import Extent
 
 
@@ -46,18 +46,16 @@ def present(op: Builder, slots: Slots, past: Value | None, new: Value) -> Value:
 
     It is one Gather from the vectors of past and new, with indices that all layers share.
     """
-    count, size = new.fixed(2), new.fixed(3) or (past and past.fixed(3))
     if past is None or slots.extent.past == 0:
         return op.Transpose(new, perm=(0, 2, 1, 3))
-    if not (count and size):
-        raise Refusal("the size of its heads is not known", "Declare the shape of its past keys.")
-    vectors = op.Concat(
-        op.constant([[0] * size], new), op.Reshape(past, [-1, size]), op.Reshape(new, [-1, size]), axis=0
-    )
-    return op.Gather(vectors, _sources(op, slots, count)).shaped((new.dim(0), count, None, size))
+    size = op.size(new, 3)
+    zeros = op.filled(0, [1, size], new)
+    vectors = op.Concat(zeros, op.Reshape(past, [-1, size]), op.Reshape(new, [-1, size]), axis=0)
+    cache = op.Gather(vectors, _sources(op, slots, op.size(new, 2)))
+    return cache.shaped((new.dim(0), new.dim(2), None, new.dim(3)))
 
 
-def _sources(op: Builder, slots: Slots, count: int) -> Value:
+def _sources(op: Builder, slots: Slots, count: Size) -> Value:
     """For each [row, head, slot], which vector it holds: 0 is zeros, then come the past, then the new."""
     extent = slots.extent
     row, head = op.Reshape(op.count(extent.batch), [-1, 1, 1]), op.Reshape(op.count(count), [-1, 1])

@@ -3,7 +3,6 @@
 from onnx import TensorProto
 
 from act_rewrite.builder import Builder, Refusal, Size, Value
-from act_rewrite.lowerings.attention import shared_buffer
 from act_rewrite.lowerings.cache import Slots, present, slots_for
 from act_rewrite.lowerings.heads import heads_first, join_heads, logits, split_heads
 from act_rewrite.lowerings.lowering import Results, lowers
@@ -63,7 +62,10 @@ def group_query_attention(
     The query heads of a group are laid end to end, so that keys and values are not repeated.
     """
     if sliding_window_cache:
-        raise shared_buffer()
+        raise Refusal(
+            "it evicts keys in place, from a buffer that past and present share",
+            "Export the model with a cache that grows. onnxruntime-genai does with windowed_kv_cache=false.",
+        )
     q, k, v = _in_heads(
         op, query, key, value, num_heads, kv_num_heads, past_key.fixed(3) if past_key else None
     )
@@ -155,7 +157,7 @@ def _cached(
         return cache, cache
     if not (past and scale and past.types == {TensorProto.INT8} and bits in (0, 8)):
         raise Refusal("its cache is quantised to another type than int8", "Export it with a float cache.")
-    per_head = op.Reshape(scale, [new.fixed(2) or 0, -1]) if quantisation == "PER_CHANNEL" else scale
+    per_head = op.Reshape(scale, [op.size(new, 2), -1]) if quantisation == "PER_CHANNEL" else scale
     steps = op.Clip(op.Round(new.wide() / per_head), -128.0, 127.0).cast(TensorProto.INT8)
     cache = present(op, slots, past, steps.shaped(new.shape))
     per_slot = op.Unsqueeze(per_head, [1]) if quantisation == "PER_CHANNEL" else scale

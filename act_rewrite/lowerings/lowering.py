@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter, signature
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_origin
 
 from act_rewrite.builder import Builder, Refusal, Value
 from act_rewrite.lowerings.callers import attributes_of
@@ -39,7 +39,7 @@ class Lowering:
     holds_activation: bool = False
     """Whether its function calls `op.activate`. Such an op is an activation site."""
     rounds: bool = False
-    """Whether its result is quantised, so that at a tie the kernel's may be one step away."""
+    """Whether it ends in a QuantizeLinear, so that at a tie the kernel's result may be one step away."""
     may_compute_in_int8: bool = False
     """Whether onnxruntime may quantise its float input, and that of the nodes which it is lowered to."""
 
@@ -86,7 +86,9 @@ class Lowering:
         for name, formal in formals.items():
             if formal.default is formal.empty and name not in attributes:
                 raise Refusal(f"it lacks its attribute {name}")
-        for name in attributes:
+        for name, value in attributes.items():
+            if name in formals and not _is_of(value, formals[name].annotation):
+                raise Refusal(f"its attribute {name} has the wrong type")
             if name not in formals and not self._parameters(Parameter.VAR_KEYWORD):
                 raise Refusal(f"its attribute {name} is not handled", _LEAVE_IT_OUT)
 
@@ -96,6 +98,12 @@ class Lowering:
     @cached_property
     def _signature(self) -> list[Parameter]:
         return list(signature(self.function).parameters.values())[1:]
+
+
+def _is_of(value: object, annotation: Any) -> bool:
+    if annotation is float:
+        return isinstance(value, int | float)
+    return isinstance(value, tuple if get_origin(annotation) is tuple else annotation)
 
 
 def lowers(

@@ -147,7 +147,7 @@ def _group_norm(
     if activation not in (0, 1):
         raise Refusal(f"its activation is {activation}, and only 0 and 1 are defined")
     image = channels_first(op, x, 4) if channels_last else x
-    ones, zeros = op.constant([1] * groups, x), op.constant([0] * groups, x)
+    ones, zeros = op.filled(1, [groups], x), op.filled(0, [groups], x)
     normal = op.InstanceNormalization(op.Reshape(image, [0, groups, -1]), ones, zeros, epsilon=epsilon)
     normal = op.Reshape(normal, [0, *(op.size(image, axis) for axis in (1, 2, 3))])
     y = channels_back(op, normal, 4) if channels_last else normal

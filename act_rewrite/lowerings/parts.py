@@ -22,10 +22,10 @@ def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:
 
 def softmax_from(op: Builder, x: Value, axis: int) -> Value:
     """Softmax over `axis` and all axes after it together, as it was before opset 13."""
-    if len(axes_from(x, axis)) == 1:
+    if axis == -1 or (x.shape and axis == x.rank - 1):
         return op.Softmax(x, axis=-1)
-    rows = op.Flatten(x, axis=axis if axis >= 0 else axis + x.rank)
-    return op.Reshape(op.Softmax(rows, axis=-1), op.Shape(x)).shaped(x.shape)
+    rows = op.Flatten(x, axis=axis if axis >= 0 or x.shape is None else axis + x.rank)
+    return op.Reshape(op.Softmax(rows.shaped((None, None)), axis=-1), op.Shape(x)).shaped(x.shape)
 
 
 def channels_first(op: Builder, x: Value, rank: int) -> Value:

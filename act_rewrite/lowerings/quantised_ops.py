@@ -216,7 +216,7 @@ def _with_overhang_as_padding(
     kernel: tuple[int, ...], *, ceil_mode: int, auto_pad: str = "NOTSET", **geometry: Any
 ) -> dict[str, Any]:
     """The kernel counts what its last window has beyond the padding, and AveragePool does not."""
-    if auto_pad.startswith("SAME"):
+    if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         return {**geometry, "auto_pad": auto_pad}
     pads, strides = geometry.get("pads", (0, 0) * len(kernel)), geometry.get("strides", (1,) * len(kernel))
     ends = tuple(pad + stride - 1 for pad, stride in zip(pads[len(kernel) :], strides, strict=True))

@@ -186,7 +186,7 @@ def _blocks_of(op: Builder, length: Size, block_size: int) -> Value:
 
 
 def _counts_blocks(op: Builder, g_idx: Value, depth: int, block_size: int) -> bool:
-    if g_idx.tensor is None:
+    if g_idx.tensor is None or math.prod(g_idx.tensor.dims) < depth:
         return False
     return np.array_equal(op.scope.model.array(g_idx.tensor).ravel()[:depth], np.arange(depth) // block_size)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from act_rewrite.builder import Builder, Refusal, Value
@@ -10,6 +11,7 @@ from act_rewrite.lowerings.heads import split_heads
 from act_rewrite.lowerings.lowering import lowers
 
 _USUAL_BASE = 10000
+_WIDEST_HEAD = 1 << 16
 
 
 class Angles(NamedTuple):
@@ -69,7 +71,7 @@ def looked_up(op: Builder, cos_cache: Value, sin_cache: Value, positions: Value)
 
 def computed(op: Builder, positions: Value, pairs: int, like: Value) -> Angles:
     """GPT-NeoX's angles, for an op that has no tables."""
-    frequencies = op.constant(_USUAL_BASE ** -(np.arange(pairs) / pairs), TensorProto.FLOAT)
+    frequencies = op.constant(_USUAL_BASE ** -(_numbered(pairs) / pairs), TensorProto.FLOAT)
     angles = op.Unsqueeze(positions.cast(TensorProto.FLOAT), [1, 2]) * frequencies
     return Angles(op.Cos(angles).cast_like(like), op.Sin(angles).cast_like(like), pairs)
 
@@ -83,11 +85,17 @@ def rotate(op: Builder, x: Value, angles: Angles, size: int | None, interleaved:
     return op.Concat(_turn(op, front, angles, interleaved), rest, axis=3).shaped(x.shape)
 
 
+def _numbered(channels: int) -> NDArray[np.int64]:
+    if channels > _WIDEST_HEAD:
+        raise Refusal(f"its heads have more than {_WIDEST_HEAD:,} channels")
+    return np.arange(channels)
+
+
 def _turn(op: Builder, x: Value, angles: Angles, interleaved: int) -> Value:
     """(a, b) becomes (a, b) * cos + (b, a) * (-sin, sin). All layers share the widened tables."""
     cos, sin, pairs = angles
     if interleaved:
-        channels = np.arange(2 * pairs)
+        channels = _numbered(2 * pairs)
         partners = op.Gather(x, op.constant(channels ^ 1), axis=3)
         cos, sin = (op.Gather(each, op.constant(channels // 2), axis=-1) for each in (cos, sin))
         return x * cos + partners * (sin * op.constant([-1, 1] * pairs, sin))

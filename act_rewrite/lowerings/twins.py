@@ -31,7 +31,6 @@ def dequantize_linear(
     "QLinearConv",
     "uint8[1,4,4,2] float[]=0.02 uint8[] uint8[3,2,2,2] float[]=0.01 uint8[] float[]=0.1 uint8[]=128 "
     "channels_last=1",
-    rounds=True,
 )
 def qlinear_conv(
     op: Builder,

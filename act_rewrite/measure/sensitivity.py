@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from act_rewrite.measure.change import Change
@@ -12,17 +13,19 @@ from act_rewrite.measure.reference import Reference, run_sample
 from act_rewrite.measure.taps import Tapper, Writer
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Scope, index_scopes
-from act_rewrite.model.walk import subgraphs, within
+from act_rewrite.model.walk import Body, subgraphs, within
 
 _ELEMENTS_IN_ALL = 1 << 23
 _ELEMENTS_AT_LEAST = 1 << 12
+_NEARLY_MIDWAY = 0.01  # of a step
+_SIDES = ("old", "new", "down", "up")
 
 
 class LocalError(NamedTuple):
     rel_l2: float = 0
-    """That of the worst sample."""
-    max_abs: float = 0
-    mean_abs: float = 0
+    """That of the worst sample, ties aside."""
+    ties: float = 0
+    """The share of a quantised result that lay midway between two steps, and fell the other way."""
 
 
 def local_errors(reference: Reference, saved: Model, changes: Sequence[Change]) -> dict[Change, LocalError]:
@@ -31,18 +34,39 @@ def local_errors(reference: Reference, saved: Model, changes: Sequence[Change]) 
     most = max(_ELEMENTS_IN_ALL // len(changes), _ELEMENTS_AT_LEAST)
     for each in changes:
         number = each.scope.number
-        tapper.sample((each, "old"), number, each.result, most)
-        tapper.sample((each, "new"), number, _graft(tapper, each, scopes[number]), most)
+        values = {"old": each.result, "new": _graft(tapper, each, scopes[number])}
+        if each.is_quantised:
+            values |= _either_way(tapper, tapper.bodies[number], values["new"])
+        for side, name in values.items():
+            tapper.sample((each, side), number, name, most)
     taps = tapper.outputs()
 
     runner, samples = reference.runner, reference.samples
     session = runner.open(tapper.finish(), "locally compared")
     tallies = {each: Tally(each.name) for each in changes if (each, "old") in taps}
+    ties = dict.fromkeys(tallies, 0.0)
     for number, sample in enumerate(samples):
         outputs = run_sample(runner, session, sample, number, len(samples))
         for each, tally in tallies.items():
-            tally.add(outputs[taps[each, "old"]], outputs[taps[each, "new"]])
-    return {each: _error(tally) for each, tally in tallies.items()}
+            old, new, *bounds = (outputs[taps[each, side]] for side in _SIDES if (each, side) in taps)
+            if bounds and old.shape == new.shape and old.size:
+                is_tie = (old != new) & ((old == bounds[0]) | (old == bounds[1]))
+                new, ties[each] = np.where(is_tie, old, new), max(ties[each], float(is_tie.mean()))
+            tally.add(old, new)
+    return {each: LocalError(_worst_error(tally), ties[each]) for each, tally in tallies.items()}
+
+
+def _either_way(writer: Writer, body: Body, quantised: str) -> dict[str, str]:
+    """What the last new node gives, if it is a QuantizeLinear, for values a little lower and higher."""
+    last = body.node[-1]
+    if last.op_type != "QuantizeLinear" or quantised not in last.output:
+        return {}
+    x, scale, *zero_point = last.input
+    nudge = writer.node(body, "Mul", scale, writer.constant(body, _NEARLY_MIDWAY, np.float32))
+    return {
+        side: writer.node(body, "QuantizeLinear", writer.node(body, op, x, nudge), scale, *zero_point)
+        for side, op in (("down", "Sub"), ("up", "Add"))
+    }
 
 
 def _graft(writer: Writer, change: Change, saved: Scope) -> str:
@@ -76,10 +100,8 @@ def _rename(node: NodeProto, renamed: Mapping[str, str]) -> None:
         names[:] = [renamed.get(name, name) for name in names]
 
 
-def _error(tally: Tally) -> LocalError:
+def _worst_error(tally: Tally) -> float:
     drift = tally.result()
     if drift.mismatch or drift.new_nonfinite or drift.lost_nonfinite:
-        return LocalError(math.inf, math.inf, math.inf)
-    return LocalError(
-        drift.worst["rel_l2"].value if drift.worst else 0, drift.max_abs or 0, drift.mean_abs or 0
-    )
+        return math.inf
+    return drift.worst["rel_l2"].value if drift.worst else 0.0

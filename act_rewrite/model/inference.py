@@ -69,6 +69,14 @@ def infer_node(node: NodeProto, scope: Scope, inputs: Mapping[str, Fact]) -> dic
     except INFERENCE_ERRORS:
         return {}
     facts = {name: Fact.of(each.tensor_type) for name, each in results.items()}
+    if (
+        op_name(node) == "Reshape"
+        and len(node.input) == 2
+        and facts.get(node.output[0], Fact()).shape is None
+    ):
+        rank, *_ = inputs.get(node.input[1], Fact()).shape or (None,)  # older opsets do not look at that
+        shape = (None,) * rank if isinstance(rank, int) and rank <= _LONGEST_SHAPE else None
+        facts[node.output[0]] = Fact(inputs[node.input[0]].types, shape)
     is_one_type = all(len(each.types) == 1 for each in inputs.values())
     return facts if is_one_type else {name: Fact(shape=each.shape) for name, each in facts.items()}
 

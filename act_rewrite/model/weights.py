@@ -76,10 +76,6 @@ class Deferred:
     length: int
     read: Callable[[], bytes]
 
-    @classmethod
-    def for_tensor(cls, tensor: TensorProto, make: Callable[[], bytes]) -> Self:
-        return cls(declared_size(tensor) or 0, make)
-
     def __len__(self) -> int:
         return self.length
 

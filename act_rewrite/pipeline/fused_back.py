@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from act_rewrite import gate
 from act_rewrite.catalog.recognise import recognise
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.expr.tree import bare
 from act_rewrite.gate.limits import check_limits
+from act_rewrite.gate.rounding import check_rounding
 from act_rewrite.measure.reference import Reference, Trial, record, try_model
 from act_rewrite.model.opsets import count_ops
 from act_rewrite.options import Options
 from act_rewrite.pipeline.evidence import Finding
+from act_rewrite.pipeline.self_check import self_check
 from act_rewrite.result import Check, Drift, Notice, OutputDrift
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import contrib_op
@@ -23,20 +26,35 @@ def look_behind_fusion(
 ) -> Iterator[Finding]:
     if options.opt_level == "off" or not (rebuilt := _rebuilt_kernels(survey, plan, reference, trial)):
         return
-    kernels = " and ".join(rebuilt)
+    *others, last = rebuilt
+    kernels = f"{', '.join(others)} and {last}" if others else last
     message = f"onnxruntime fused the rewritten nodes into {kernels}, so drift and latency are that kernel's."
     try:
         with reference.runner.unoptimised() as runner:
             plain = record(runner, reference.model, reference.samples, reference.label)
-            outputs = try_model(plain, runner, trial.model, trial.label, options.class_axes()).outputs
+            as_written = try_model(plain, runner, trial.model, trial.label, options.class_axes())
+            hides_a_lowering = any(bare(each.op) in rebuilt for each in survey.first_pass.lowered)
+            faults = list(_faults(survey, plan, plain, as_written, options)) if hides_a_lowering else []
     except CannotMeasure:
         yield replace(drift, fused_back=rebuilt)
         yield Notice("fused-back", f"{message} With optimisation off, the models do not run.")
         return
-    yield replace(drift, fused_back=rebuilt, unoptimised=outputs)
-    if _broken_limits(outputs, options) - _broken_limits(trial.outputs, options):
+    yield replace(drift, fused_back=rebuilt, unoptimised=as_written.outputs)
+    yield from faults
+    if _broken_limits(as_written.outputs, options) - _broken_limits(trial.outputs, options):
         message += " With optimisation off, drift is past a limit. --opt-level off would gate on that."
     yield Notice("fused-back", message)
+
+
+def _faults(survey: Survey, plan: Plan, plain: Reference, trial: Trial, options: Options) -> Iterator[Check]:
+    """A model is lowered to leave onnxruntime, so the self-check binds on the nodes as they are written."""
+    if plan.keeps_functions:
+        check = self_check(survey, plan, plain, trial, options)
+        for each in check_rounding(gate.without_limits(trial.outputs, options), check):
+            if isinstance(each, Check) and each.outcome != "pass":
+                yield replace(
+                    each, name=f"{each.name}, unoptimised", message=f"With optimisation off: {each.message}"
+                )
 
 
 def _rebuilt_kernels(survey: Survey, plan: Plan, reference: Reference, trial: Trial) -> dict[str, int]:

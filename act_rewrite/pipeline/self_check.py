@@ -8,7 +8,6 @@ from act_rewrite import gate
 from act_rewrite.gate.rounding import (
     ROUNDING,
     ROUNDING_IN_16_BITS,
-    TIED_STEPS,
     SelfCheck,
     explains,
     local_rounding,
@@ -45,9 +44,10 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
         return check
 
     errors = dict.fromkeys(changes, LocalError()) | local_errors(reference, trial.model, changes)
-    limits_there = {each: _local_limit(each, error) for each, error in errors.items()}
-    worst = max(changes, key=lambda each: errors[each].rel_l2 / limits_there[each])
-    found = Sensitivity(site=worst.name, local_rel_l2=errors[worst].rel_l2, local_limit=limits_there[worst])
+    worst = max(changes, key=lambda each: errors[each].rel_l2 / local_rounding(each.types))
+    found = Sensitivity(
+        site=worst.name, local_rel_l2=errors[worst].rel_l2, local_limit=local_rounding(worst.types)
+    )
     if found.local_rel_l2 > found.local_limit:
         return replace(check, sensitivity=found)
 
@@ -82,14 +82,9 @@ def _observable(survey: Survey, plan: Plan, reference: Reference) -> list[Change
     return [each for (number, result), each in by_value.items() if result in scopes[number].producers]
 
 
-def _local_limit(change: Change, error: LocalError) -> float:
-    are_ties = change.is_quantised and error.max_abs <= 1 and error.mean_abs <= TIED_STEPS
-    return max(local_rounding(change.types), error.rel_l2 if are_ties else 0)
-
-
 def _disturbance(change: Change, error: LocalError, factor: int) -> float:
     """Within rounding, and at least one step of it: a rewrite also changes what is fused around it."""
     if change.is_quantised:
-        return min(max(error.mean_abs, _FEWEST_TIES) * factor, TIED_STEPS)
+        return min(max(error.ties, _FEWEST_TIES) * factor, 1)
     step = max(epsilon_of(change.types), epsilon_of({TensorProto.FLOAT}))  # the noise is drawn in float32
     return min(max(error.rel_l2, step) * factor, local_rounding(change.types))

@@ -18,7 +18,7 @@ from act_rewrite.measure.reference import Reference, Run, race, record, run_samp
 from act_rewrite.model.model import Model
 from act_rewrite.pipeline.evidence import Finding, SiteTraces
 from act_rewrite.result import Notice, SiteTrace, Trace
-from act_rewrite.rewriter.emit import Emitter, Names, Weights
+from act_rewrite.rewriter.emit import Emitter, Names
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import patch_for
 from act_rewrite.rewriter.holding import held
@@ -104,7 +104,7 @@ def _with_inputs_exposed(survey: Survey, model: Model, sites: Sequence[Site]) ->
         else:
             x = Builder(site.scope, survey.types).named(site.inputs[0], site.types)
         patches.append(Patch(site.scope, root, (x,)))
-    emitter = Emitter(patches, names, Weights(model, names))
+    emitter = Emitter(model, patches, names)
     graph.node.extend(node for each in patches for node in emitter.emit(each))
     return model, [each.root.outputs[0] for each in patches]
 

@@ -10,7 +10,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import domains_in_use, update_imports
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.walk import Body, bodies, subgraphs, training_bodies
-from act_rewrite.rewriter.emit import Emitter, Names, Weights
+from act_rewrite.rewriter.emit import Emitter, Names
 from act_rewrite.rewriter.patch import Patch
 
 
@@ -22,22 +22,21 @@ def apply(scopes: Sequence[Scope], patches: Sequence[Patch], earlier: Sequence[S
     by_root = {patch.root: patch for patch in patches}
     dead_nodes, dead_values = _orphans(scopes, by_root)
     edited, names = model.copy(), Names(_names_in_use(dict.fromkeys([*scopes, *earlier]), model))
-    weights = Weights(edited, names)
 
     # Refilling a body copies the graphs nested in it, so those are finished first.
     for scope, body in reversed(list(zip(scopes, bodies(edited.proto), strict=True))):
         if any(node in by_root or node in dead_nodes for node in scope.nodes):
             live = [by_root[node] for node in scope.nodes if node in by_root and node not in dead_nodes]
-            emitter = Emitter(live, names, weights)
+            emitter = Emitter(edited, live, names)
             nodes = []
             for node, proto in zip(scope.nodes, body.node, strict=True):
                 if node not in dead_nodes:
                     nodes += emitter.emit(by_root[node]) if node in by_root else [proto]
             del body.node[:]
             body.node.extend(nodes)
+            if isinstance(body, GraphProto):
+                body.initializer.extend(emitter.initializers)
         _forget(body, dead_values[scope])
-        if isinstance(body, GraphProto):
-            body.initializer.extend(weights.by_owner[scope])
     update_imports(edited.proto, domains_in_use(model.proto))
     return edited
 

@@ -1,6 +1,5 @@
 """Turn the values of patches into nodes and initializers."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto
@@ -9,8 +8,7 @@ from act_rewrite.builder import Value
 from act_rewrite.builder.values import Literal, Named, Result, Step, Weight
 from act_rewrite.expr.tree import bare
 from act_rewrite.model.model import Model
-from act_rewrite.model.scope import Scope
-from act_rewrite.model.weights import Deferred
+from act_rewrite.model.weights import Deferred, declared_size
 from act_rewrite.rewriter.patch import Patch
 
 _CONSTANT = "act_rewrite/Constant"
@@ -31,39 +29,16 @@ class Names:
         return name
 
 
-class Weights:
-    """The new initializers of a model. Branches that repack a weight in the same way share the result."""
-
-    def __init__(self, model: Model, names: Names) -> None:
-        self._model, self._names = model, names
-        self._made: dict[object, str] = {}
-        self.by_owner: dict[Scope, list[TensorProto]] = defaultdict(list)
-
-    def tensor(self, weight: Weight) -> TensorProto:
-        name = self._names.fresh(f"{weight.name}/repacked")
-        tensor = TensorProto(name=name, data_type=min(weight.types), dims=weight.dims)
-        self._model.attach(tensor, Deferred.for_tensor(tensor, weight.make))
-        return tensor
-
-    def initializer(self, weight: Weight) -> str | None:
-        """None in a function, and before IR version 4, where an initializer would also be an input."""
-        if not isinstance(weight.owner.body, GraphProto) or self._model.proto.ir_version < 4:
-            return None
-        key = (weight.owner, weight.name, weight.types, weight.dims)
-        if key not in self._made:
-            self.by_owner[weight.owner].append(tensor := self.tensor(weight))
-            self._made[key] = tensor.name
-        return self._made[key]
-
-
 class Emitter:
     """Writes the patches of one scope, in file order. What several of them need comes with the first.
 
-    Small constants are Constant nodes, which are legal everywhere.
+    Small constants are Constant nodes, which are legal everywhere. A repacked weight is an initializer
+    of the graph that reads it, because onnxruntime does not load a branch whose int4 weights lie outside.
     """
 
-    def __init__(self, patches: Sequence[Patch], names: Names, weights: Weights) -> None:
-        self._names, self._weights = names, weights
+    def __init__(self, model: Model, patches: Sequence[Patch], names: Names) -> None:
+        self._model, self._names = model, names
+        self.initializers: list[TensorProto] = []
         self._written: dict[object, str] = {}
         self._nodes: list[NodeProto] = []
         self._result_names: dict[tuple[Step, int], str] = {}
@@ -95,8 +70,7 @@ class Emitter:
             case Literal():
                 self._written[value.contents] = self._constant(value.tensor)
             case Weight():
-                name = self._weights.initializer(value) or self._constant(self._weights.tensor(value))
-                self._written[value] = name
+                self._written[value] = self._weight(value)
 
     def _write_step(self, step: Step, prefix: str) -> None:
         name = self._names.fresh(f"{prefix}/{bare(step.op)}")
@@ -111,6 +85,15 @@ class Emitter:
             node.name = name
         self._nodes.append(node)
         self._written |= {(step, index): each for index, each in enumerate(outputs)}
+
+    def _weight(self, weight: Weight) -> str:
+        name = self._names.fresh(f"{weight.name}/repacked")
+        tensor = TensorProto(name=name, data_type=min(weight.types), dims=weight.dims)
+        self._model.attach(tensor, Deferred(declared_size(tensor) or 0, weight.make))
+        if not isinstance(weight.builder.scope.body, GraphProto) or self._model.proto.ir_version < 4:
+            return self._constant(tensor)  # a function has no initializers, and those old ones are inputs too
+        self.initializers.append(tensor)
+        return name
 
     def _constant(self, tensor: TensorProto) -> str:
         name = self._names.fresh(_CONSTANT)

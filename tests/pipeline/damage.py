@@ -1,5 +1,7 @@
 """Play a rewriter that has a bug: spoil the saved file before it is measured."""
 
+import json
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, parser
@@ -24,7 +26,7 @@ def spoil(monkeypatch, value, nodes, **constants):
             helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(array)))
             for name, array in constants.items()
         ]
-        extra += parser.parse_graph(f"g () => () {{ {nodes.replace('bad', value)} }}").node
+        extra += parser.parse_graph(f"g () => () {{ {nodes.replace('bad', json.dumps(value))} }}").node
         for node in reversed(extra):
             body.node.insert(position + 1, node)
         onnx.save(saved, path)

@@ -1,0 +1,65 @@
+"""The outputs of onnxruntime's optimiser and quantiser, lowered, and then run by other runtimes."""
+
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+
+from samples.real_models import SENTENCES, fetch, tokenised
+from tests.helpers import edited, report
+from tests.lowerings.decoder import decoder, greedy
+from tests.lowerings.oracle import outputs_of
+
+pytestmark = pytest.mark.network
+
+
+def in_tract(path, feed):
+    import tract
+
+    model = tract.onnx().load(str(path))
+    for index, array in enumerate(feed.values()):
+        model.set_input_fact(
+            index, ",".join([*map(str, array.shape), f"{array.dtype.kind}{8 * array.itemsize}"])
+        )
+    return [each.to_numpy() for each in model.into_model().into_runnable().run(list(feed.values()))]
+
+
+def in_opencv(path, feed):
+    import cv2
+
+    net = cv2.dnn.readNetFromONNX(str(path))
+    for name, array in feed.items():
+        net.setInput(array, name)
+    return net.forward([each.name for each in onnx.load(path).graph.output])
+
+
+@pytest.mark.parametrize(
+    ("name", "drift"),
+    [
+        ("minilm-biasgelu", 1e-5),
+        ("minilm-float16", 3e-3),
+        ("minilm-saved", 1e-5),
+        ("minilm-int8-saved", 0.2),
+        ("ocr-classifier-int8", 0.2),
+    ],
+)
+def test_no_other_flag_is_needed(name, drift):
+    result = report(fetch(name), "--avoid", "contrib", "-o", "out.onnx")
+    assert (result["verdict"], result["remaining"], len(result["lowerings"]) > 10) == ("pass", {}, True)
+    assert result["drift"]["outputs"][0]["rel_l2"] < drift
+    onnx.checker.check_model("out.onnx", full_check=True)
+
+
+@pytest.mark.parametrize("runtime", [in_tract, in_opencv])
+def test_optimised_minilm_agrees_elsewhere_on_a_padded_sentence(runtime):
+    model = fetch("minilm-biasgelu")
+    feed = {name: np.pad(each, ((0, 0), (0, 5))) for name, each in tokenised(SENTENCES[0]).items()}
+    (actual,) = runtime(edited(model, avoid="contrib", output="out.onnx"), feed)
+    np.testing.assert_allclose(actual, outputs_of(model, feed)[0], atol=2e-5)
+
+
+@pytest.mark.parametrize("runtime", [in_tract, in_opencv])
+def test_a_decoder_generates_the_same_tokens_elsewhere(runtime):
+    path = edited(model := decoder(), avoid="contrib")
+    assert greedy(partial(runtime, path)) == greedy(partial(outputs_of, model))
