@@ -27,6 +27,7 @@ _LEVELS_AS_ONNXRUNTIME_NAMES_THEM = {
     "99": "all",
 }
 MAX_SAMPLES = 10_000
+LOWEST_OPSET = 11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,9 @@ class Selection:
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
     allow_missing: bool = False
+    opset: int | None = None
+    freeze_initializers: bool = False
+    qdq: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +162,7 @@ class Options(Selection, CompareOptions):
         for name in ("avoid", "only", "skip"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
+        _within("opset", self.opset, LOWEST_OPSET)
         _within("time-budget", self.time_budget, 0.1)
         _require(
             self.verify or not (self.auto or self.trace or self.save_inputs),

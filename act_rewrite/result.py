@@ -71,6 +71,19 @@ class LoweringReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """What `--opset` did."""
+
+    opset: int
+    ir_version: int
+    original_ir_version: int
+    respelled: Mapping[str, int]
+    """How many nodes of each op took the new opset's spelling."""
+    nearest_opset: int | None = None
+    """If that opset cannot express the model, the nearest that can."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Curve:
     """The error of a form that changes the function, against x."""
 
@@ -253,6 +266,7 @@ class Result:
     checks: Sequence[Check] = ()
     sites: Sequence[SiteReport] = ()
     lowerings: Sequence[LoweringReport] = ()
+    conversion: Conversion | None = None
     folded_scales: int = 0
     remaining: Mapping[str, int] = field(default_factory=dict)
     seen: Mapping[str, int] = field(default_factory=dict)

@@ -38,7 +38,7 @@ LOWERED_BY_EXACT = [
     "Softsign",
     "Mish",
     "LogSoftmax",
-    "LeakyRelu",
+    *("LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
 ]
 TYPES = {
     "float": np.float32,

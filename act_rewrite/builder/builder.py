@@ -1,8 +1,7 @@
 """The builder, which lowerings know as `op`."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
@@ -10,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper
 
-from act_rewrite.builder.dialects import DIALECTS
+from act_rewrite.builder.dialects import DIALECTS, TAKE_A_COUNT_OF_RESULTS
 from act_rewrite.builder.signatures import Refusal, peers, require_legal, result_types, too_old
 from act_rewrite.builder.values import Literal, Named, Result, Size, Step, Value, Weight
 from act_rewrite.expr.tree import Expr
-from act_rewrite.model.opsets import schema
+from act_rewrite.model.opsets import RANDOM, schema
 from act_rewrite.model.scope import Scope
 from act_rewrite.model.types import Types
 
@@ -37,16 +36,18 @@ class Builder:
         scope: Scope,
         types: Types,
         *,
-        definitions: Mapping[str, Callable[..., Any]] | None = None,
+        opset: int | None = None,
+        definitions: Callable[[str, Value | None], "Definition | None"] = lambda _, __: None,
         is_avoided: Callable[[str], bool] = lambda _: False,
         activate: Activate = lambda _, x: x,
     ) -> None:
-        """`definitions` write standard ops in simpler ones, for where they cannot be themselves."""
-        self.scope, self.types, self.opset = scope, types, scope.opset
+        """`opset` is the one to write for. `definitions` go by an op's name and its first operand."""
+        self.scope, self.types, self.opset = scope, types, opset or scope.opset
         self.is_avoided = is_avoided
         self.activate = activate
         """Writes what is to take the place of an activation that an op holds."""
-        self._definitions = definitions or {}
+        self._definitions = definitions
+        self._being_defined: list[str] = []
         self._made: dict[Hashable, Any] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
@@ -56,30 +57,38 @@ class Builder:
 
     def call(self, op: str, /, *operands: Operand, outputs: int = 1, **attributes: Any) -> Sequence[Value]:
         """The op itself where the opset has it and it is not avoided, and else its definition."""
-        write = partial(DIALECTS[op], self, op) if op in DIALECTS else partial(self.node, op, outputs=outputs)
-        if (definition := self._definitions.get(op)) is None:
-            return write(*operands, **attributes)
-        if not self.is_avoided(op):
+        first = next((each for each in operands if isinstance(each, Value)), None)
+        definition = self._definitions(op, first)
+        if definition and self.is_avoided(op):
+            return self._define(definition, op, operands, attributes, outputs)
+        try:
+            if op not in DIALECTS:
+                return self.node(op, *operands, outputs=outputs, **attributes)
+            count = {"outputs": outputs} if op in TAKE_A_COUNT_OF_RESULTS else {}
+            return DIALECTS[op](self, op, *operands, **count, **attributes)
+        except Refusal as refusal:
+            if not definition:
+                raise
             try:
-                return write(*operands, **attributes)
-            except Refusal:
-                pass
-        results = definition(self, *self._values(op, operands), **attributes)
-        return [results] if isinstance(results, Value) else list(results)
+                return self._define(definition, op, operands, attributes, outputs)
+            except Refusal as other:
+                raise (
+                    refusal
+                    if schema(op, self.opset)
+                    else Refusal(f"{refusal}, and {other}", refusal.next_step)
+                ) from None
 
     def node(self, op: str, /, *operands: Operand, outputs: int = 1, **attributes: Any) -> Sequence[Value]:
         """One node, exactly as it is given. An attribute that is None or empty is left out."""
         inputs = self._values(op, operands)
         settings = {name: value for name, value in attributes.items() if value not in (None, ())}
         key = (op, inputs, outputs, *settings.items())
-        if key not in self._made:
+        if key not in self._made or op in RANDOM:
             types = tuple(each.types if each else None for each in inputs)
-            require_legal(op, self.opset, types, tuple(settings))
+            given = tuple(result_types(op, self.opset, types, settings, index) for index in range(outputs))
+            require_legal(op, self.opset, types, tuple(settings.items()), given)
             step = Step(op, inputs, settings, outputs)
-            self._made[key] = [
-                Result(self, result_types(op, self.opset, types, settings, index), step, index)
-                for index in range(outputs)
-            ]
+            self._made[key] = [Result(self, each, step, index) for index, each in enumerate(given)]
         results: Sequence[Value] = self._made[key]
         return results
 
@@ -155,6 +164,23 @@ class Builder:
         value: Value = self._made.setdefault((source, element_type, dims), weight)
         return value
 
+    def _define(
+        self,
+        definition: "Definition",
+        op: str,
+        operands: Sequence[Operand],
+        attributes: dict[str, Any],
+        outputs: int,
+    ) -> Sequence[Any]:
+        if op in self._being_defined:
+            raise Refusal(f"writing it without {' and '.join(self._being_defined)} leads back to {op}")
+        self._being_defined.append(op)
+        try:
+            settings = {name: value for name, value in attributes.items() if value is not None}
+            return definition(self, self._values(op, operands), settings, outputs)
+        finally:
+            self._being_defined.pop()
+
     def _values(self, op: str, operands: Sequence[Operand]) -> tuple[Value | None, ...]:
         values = [self._value(op, operands, index) for index in range(len(operands))]
         while values and values[-1] is None:
@@ -172,3 +198,9 @@ class Builder:
             beside += operands  # such as the exponent of Pow, which may have a type of its own
         like = next((each for each in beside if isinstance(each, Value)), None)
         return self.constant(operand, like or TensorProto.INT64)
+
+
+Definition: TypeAlias = Callable[
+    [Builder, Sequence[Value | None], dict[str, Any], int], Sequence[Value | None]
+]
+"""Writes a standard op in simpler ones, from its inputs, its attributes and how many results it has."""

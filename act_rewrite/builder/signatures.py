@@ -6,15 +6,27 @@ from typing import Any, TypeAlias
 
 from onnx import TensorProto, defs
 
-from act_rewrite.model.opsets import schema
+from act_rewrite.model.opsets import first_opset, schema
 from act_rewrite.model.types import type_name
+from act_rewrite.options import LOWEST_OPSET
 
 InputTypes: TypeAlias = tuple[frozenset[int] | None, ...]
 """None stands for an input that is left out."""
+Settings: TypeAlias = tuple[tuple[str, Any], ...]
 
+_TENSORS = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
 _BROADCASTS_FROM = {"Max": 8, "Min": 8} | dict.fromkeys(
     ("Add", "Sub", "Mul", "Div", "Pow", "Greater", "Less", "Equal", "And", "Or"), 7
 )
+
+
+# An attribute's value that came later than the attribute, or that went again: the opsets that have it.
+_VALUES: dict[tuple[str, str], range] = {
+    ("Pad", "wrap"): range(19, 99),
+    ("Resize", "half_pixel_symmetric"): range(19, 99),
+    ("Resize", "tf_half_pixel_for_nn"): range(11, 13),
+    **{(op, value): range(18, 99) for op in ("ScatterElements", "ScatterND") for value in ("max", "min")},
+}
 
 
 class Refusal(Exception):
@@ -24,28 +36,38 @@ class Refusal(Exception):
         super().__init__(reason)
         self.next_step = next_step
 
+    @property
+    def in_one_sentence(self) -> str:
+        """With the next step, and with no full stop."""
+        if self.next_step is None:
+            return str(self)
+        return f"{self}; {self.next_step[0].lower()}{self.next_step[1:].removesuffix('.')}"
+
 
 def too_old(reason: str, needed: int) -> Refusal:
-    return Refusal(reason, f"Export or convert the model at opset {needed} or later.")
+    return Refusal(reason, f"Pass --opset {max(needed, LOWEST_OPSET)} or later.")
 
 
-def require_legal(op: str, opset: int, inputs: InputTypes, attributes: tuple[str, ...]) -> None:
-    if "." in op or not (reason := _why_illegal(op, opset, inputs, attributes)):
+def require_legal(op: str, opset: int, inputs: InputTypes, settings: Settings, outputs: InputTypes) -> None:
+    if "." in op or not (reason := why_illegal(op, opset, inputs, settings, outputs)):
         return
     later = range(opset + 1, defs.onnx_opset_version() + 1)
-    needed = next((each for each in later if not _why_illegal(op, each, inputs, attributes)), None)
-    if needed is None:
-        raise Refusal(reason if schema(op, opset) else f"ONNX has no {op}")
+    needed = next((each for each in later if not why_illegal(op, each, inputs, settings, outputs)), None)
     if not schema(op, opset):
-        reason = f"{op} needs opset {needed} and the model has {opset}"
-    raise too_old(reason, needed)
+        first = first_opset(op)
+        reason = f"{op} needs opset {first} and the model has {opset}" if first else f"ONNX has no {op}"
+    raise Refusal(reason) if needed is None else too_old(reason, needed)
 
 
 def result_types(
     op: str, opset: int, inputs: InputTypes, attributes: Mapping[str, Any], index: int
 ) -> frozenset[int]:
-    if op == "Cast":
-        return frozenset({attributes["to"]})
+    if (
+        declared := attributes.get("to")
+        or attributes.get("output_dtype")
+        or attributes.get("output_datatype")
+    ):
+        return frozenset({declared})
     if op == "Constant":
         return frozenset({TensorProto.FLOAT})
     return _result_types(op, opset, inputs, index)
@@ -61,26 +83,44 @@ def peers(op: str, opset: int, count: int, index: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _why_illegal(op: str, opset: int, inputs: InputTypes, attributes: tuple[str, ...]) -> str | None:
-    if (definition := schema(op, opset)) is None:
-        return f"there is no {op}"
+def why_illegal(
+    op: str, opset: int, inputs: InputTypes, settings: Settings, outputs: InputTypes
+) -> str | None:
+    if (definition := schema(op, opset)) is None or definition.deprecated:
+        return f"opset {opset} has no {op}"
     if opset < _BROADCASTS_FROM.get(op, 0):
         return f"{op} cannot broadcast below opset {_BROADCASTS_FROM[op]} and the model has {opset}"
     if not definition.min_input <= len(inputs) <= definition.max_input:
         return f"{op} does not take {len(inputs)} inputs at opset {opset}"
-    for name in attributes:
+    if len(outputs) > definition.max_output:
+        return f"{op} does not give {len(outputs)} results at opset {opset}"
+    for name, value in settings:
         if name not in definition.attributes:
             return f"{op} has no attribute {name} at opset {opset}"
-    for index, types in enumerate(inputs):
-        for each in sorted(types or ()):
-            if each not in _allowed(_formal(definition.inputs, index)):
-                return f"{op} does not take {type_name(each)} at opset {opset}"
+        if isinstance(value, str) and opset not in _VALUES.get((op, value), [opset]):
+            return f"{op} has no {name} '{value}' at opset {opset}"
+    return _wrong_type(definition, opset, inputs, outputs)
+
+
+def _wrong_type(definition: defs.OpSchema, opset: int, inputs: InputTypes, outputs: InputTypes) -> str | None:
+    bound: dict[str, frozenset[int]] = {}
+    for formals, actuals, verb in (
+        (definition.inputs, inputs, "take"),
+        (definition.outputs, outputs, "give"),
+    ):
+        for index, types in enumerate(actuals):
+            formal = _formal(formals, index)
+            for each in sorted((types or frozenset()) - _allowed(formal)) if _allowed(formal) else ():
+                return f"{definition.name} does not {verb} {type_name(each)} at opset {opset}"
+            is_one_type = types and len(types) == 1 and formal.is_homogeneous
+            if types and is_one_type and bound.setdefault(formal.type_str, types) != types:
+                return f"{definition.name} does not mix types at opset {opset}"
     return None
 
 
 @lru_cache(maxsize=4096)
 def _result_types(op: str, opset: int, inputs: InputTypes, index: int) -> frozenset[int]:
-    if op == "DequantizeLinear":
+    if op.endswith("DequantizeLinear"):
         return inputs[1] or frozenset()
     if (definition := schema(op, opset)) is None:
         return inputs[0] or frozenset()
@@ -99,5 +139,4 @@ def _formal(formals: Sequence[Any], index: int) -> Any:
 
 
 def _allowed(formal: Any) -> frozenset[int]:
-    named = TensorProto.DataType.items()
-    return frozenset(number for name, number in named if f"tensor({name.lower()})" in formal.types)
+    return frozenset(_TENSORS[each] for each in formal.types if each in _TENSORS)

@@ -180,6 +180,13 @@ class Reference:
     name: str
 
 
+@dataclass(frozen=True)
+class Verbatim:
+    """In place of an attribute's value: the whole attribute, serialised, where it is no plain value."""
+
+    data: bytes
+
+
 @dataclass(eq=False)
 class Step:
     """One node to be."""
@@ -196,6 +203,8 @@ class Step:
         for name, value in sorted(self.attributes.items()):
             if isinstance(value, Reference):
                 node.attribute.add(name=name, type="FLOAT", ref_attr_name=value.name)
+            elif isinstance(value, Verbatim):
+                node.attribute.add().ParseFromString(value.data)
             else:
                 node.attribute.append(helper.make_attribute(name, value))
         return node
@@ -216,7 +225,7 @@ class Result(Value):
             for name, each in zip(inputs, step.inputs, strict=True)
             if each
         }
-        inferred = infer_node(step.node(inputs, outputs), self.builder.scope, facts)
+        inferred = infer_node(step.node(inputs, outputs), self.builder.opset, facts)
         return inferred.get(outputs[self.index], Fact()).shape
 
 

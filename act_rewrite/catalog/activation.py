@@ -11,6 +11,11 @@ Parameters = Mapping[str, float]
 RETRAIN = "is a different activation, and a model normally needs retraining after this swap"
 
 
+def never_a_subgraph(_: Polynomial) -> Parameters:
+    """For an activation whose subgraphs are better described as those of another."""
+    raise LookupError
+
+
 @dataclass(frozen=True, eq=False)
 class Form:
     """One way to write an activation.
@@ -46,6 +51,8 @@ class Activation:
     """Formulas that are found in models but never written, where algebra does not reach a form."""
     gated: bool = False
     """Whether it is x times a gate, so that a scale factor can hide among its constants."""
+    cancels: bool = False
+    """Whether its forms subtract nearly equal numbers, for which bfloat16 has too few digits."""
 
     def usual(self, form: Form | None = None) -> Expr:
         """A form, by default the definition, with the usual parameters."""

@@ -1,8 +1,15 @@
-"""The activations that are themselves primitive ops."""
+"""The activations that are themselves primitive ops, and Tanh between two factors."""
 
-from act_rewrite.catalog.activation import Activation, Form
+from act_rewrite.catalog.activation import Activation, Form, never_a_subgraph
 from act_rewrite.catalog.hard import HardSigmoid
-from act_rewrite.expr.tree import clip, log, sigmoid, sqrt, tanh
+from act_rewrite.expr.tree import Expr, clip, composite, log, sigmoid, sqrt, tanh, times
+
+
+def scaled_tanh(x: Expr, alpha: float, beta: float) -> Expr:
+    return times(tanh(times(x, beta)), alpha)
+
+
+ScaledTanh = composite("ScaledTanh", scaled_tanh, alpha=1.0, beta=1.0)
 
 SIGMOID = Activation(
     "sigmoid",
@@ -19,6 +26,17 @@ TANH = Activation(
         Form("op", tanh, "the standard op"),
         Form("sigmoid", lambda x: sigmoid(x * 2) * 2 - 1, "no Tanh"),
         Form("hard", lambda x: clip(x, -1, 1), "no transcendental op", swap=True),
+    ),
+)
+
+SCALED_TANH = Activation(
+    "scaled-tanh",
+    composites=(ScaledTanh,),
+    parameters={"alpha": 1.7159, "beta": 2 / 3},
+    read=never_a_subgraph,
+    forms=(
+        Form("tanh", scaled_tanh, "the definition"),
+        Form("sigmoid", lambda x, alpha, beta: sigmoid(x * (2 * beta)) * (2 * alpha) - alpha, "no Tanh"),
     ),
 )
 

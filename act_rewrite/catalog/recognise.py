@@ -1,9 +1,9 @@
 """Tell which activation an expression is, by comparing normal forms."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -36,13 +36,15 @@ class Match:
     parameters: Parameters
     function: Expr
     scale: float = 1
+    operands: Mapping[str, Expr | float] = field(default_factory=dict)
+    """In place of `parameters`, where any of those is a tensor."""
 
     def error_of(self, expr: Expr) -> float:
         """The largest change in the result if `expr` takes the place of the function."""
         return gap(self.function, expr).size * abs(self.scale)
 
     def written_as(self, form: Form) -> Expr:
-        return _instance(form, tuple(self.parameters.items()))
+        return _instance(form, tuple((self.operands or self.parameters).items()))
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,12 @@ def recognise(expr: Expr, tolerance: float) -> Match | None:
             for function, expected in _functions(activation, tuple(parameters.items()), tolerance):
                 if normal.shape != expected.shape:
                     continue
-                if normal.close_to(expected, tolerance) and _agree(expr, function, 1, tolerance):
+                if normal.close_to(expected, tolerance) and _agree(expr, function, 1, tolerance, parameters):
                     return Match(activation, parameters, function)
                 scale = normal.numbers[0] / expected.numbers[0]
                 may_scale = is_owner or (activation.gated and abs(scale - 1) > _SUSPECT_SCALE)
                 fits = may_scale and normal.close_to(expected * scale, tolerance)
-                if fits and scaled is None and _agree(expr, function, scale, tolerance):
+                if fits and scaled is None and _agree(expr, function, scale, tolerance, parameters):
                     scaled = Match(activation, parameters, function, scale)
     return scaled
 
@@ -104,7 +106,7 @@ def owner_of(op: str) -> Activation | None:
 def _owns(activation: Activation, op: str) -> bool:
     lone_ops = (activation.usual(form) for form in activation.forms if not form.swap)
     return any(op == each.op for each in activation.composites) or any(
-        each.args == (X,) and ops(each) == (op,) for each in lone_ops
+        (each.args == (X,) or each.meaning) and ops(each) == (op,) for each in lone_ops
     )
 
 
@@ -113,7 +115,7 @@ def _attributes(activation: Activation, op: Expr) -> Parameters:
 
 
 @lru_cache(maxsize=4096)
-def _instance(form: Form, parameters: tuple[tuple[str, float], ...]) -> Expr:
+def _instance(form: Form, parameters: tuple[tuple[str, Expr | float], ...]) -> Expr:
     return form.formula(X, **dict(parameters))
 
 
@@ -137,11 +139,15 @@ def _functions(
     return tuple((function, normal) for normal, function in found.items())
 
 
-def _agree(expr: Expr, function: Expr, scale: float, tolerance: float) -> bool:
-    """A veto on the algebra: values must agree too, wherever the spelling does not overflow."""
-    actual, expected = evaluate(expr, _WIDE), evaluate(function, _WIDE) * scale
+def _agree(expr: Expr, function: Expr, scale: float, tolerance: float, parameters: Parameters) -> bool:
+    """A veto on the algebra: values must agree too, wherever the spelling does not overflow.
+
+    The algebra does not tell Greater from GreaterOrEqual, so the parameters are among the points.
+    """
+    x = np.concatenate([_WIDE, *([each, -each] for each in parameters.values())])
+    actual, expected = evaluate(expr, x), evaluate(function, x) * scale
     finite = np.isfinite(actual) & np.isfinite(expected)
-    slack = 8 * tolerance * np.maximum(abs(scale) * (1 + np.abs(_WIDE)), np.abs(expected))
+    slack = 8 * tolerance * np.maximum(abs(scale) * (1 + np.abs(x)), np.abs(expected))
     return bool(np.all(np.abs(actual[finite] - expected[finite]) <= slack[finite]))
 
 

@@ -1,18 +1,22 @@
-"""The piecewise linear activations: ReLU, leaky ReLU and hardtanh, of which ReLU6 is one."""
+"""The piecewise linear activations: ReLU, leaky and parametric ReLU, and hardtanh, of which ReLU6 is one."""
 
 import math
 
-from act_rewrite.catalog.activation import Activation, Form
+from act_rewrite.catalog.activation import Activation, Form, never_a_subgraph
 from act_rewrite.expr.polynomial import Polynomial
-from act_rewrite.expr.tree import Expr, clip, composite, maximum, minimum, relu
+from act_rewrite.expr.tree import Expr, call, clip, composite, greater, maximum, minimum, relu, where
 
 
 def leaky_relu(x: Expr, alpha: float) -> Expr:
     return relu(x) + relu(x * -1) * -alpha
 
 
+def prelu(x: Expr, slope: float) -> Expr:
+    return relu(x) - relu(x * -1) * slope
+
+
 def minmax_hardtanh(x: Expr, min: float, max: float) -> Expr:
-    floored = x if min == -math.inf and max < math.inf else maximum(x, min)
+    floored = x if min == -math.inf and max != math.inf else maximum(x, min)
     return floored if max == math.inf else minimum(floored, max)
 
 
@@ -24,12 +28,12 @@ def relu_hardtanh(x: Expr, min: float, max: float) -> Expr:
 
 
 def min_hardtanh(x: Expr, min: float, max: float) -> Expr:
-    floored = x if min == -math.inf and max < math.inf else minimum(x * -1, -min) * -1
+    floored = x if min == -math.inf and max != math.inf else minimum(x * -1, -min) * -1
     return floored if max == math.inf else minimum(floored, max)
 
 
 def max_hardtanh(x: Expr, min: float, max: float) -> Expr:
-    floored = x if min == -math.inf and max < math.inf else maximum(x, min)
+    floored = x if min == -math.inf and max != math.inf else maximum(x, min)
     return floored if max == math.inf else maximum(floored * -1, -max) * -1
 
 
@@ -67,6 +71,19 @@ LEAKY_RELU = Activation(
         Form("relu", leaky_relu, "Relu, Mul and Add alone"),
         Form("clip", lambda x, alpha: clip(x, low=0) + clip(x, high=0) * alpha, "Clip, Mul and Add alone"),
         Form("op", LeakyRelu, "the standard op"),
+    ),
+)
+
+PRELU = Activation(
+    "prelu",
+    parameters={"slope": 0.25},
+    read=never_a_subgraph,
+    forms=(
+        Form("relu", prelu, "the definition, for slopes of any size and sign"),
+        Form("minmax", lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope, "no Relu"),
+        Form("clip", lambda x, slope: clip(x, low=0) + clip(x, high=0) * slope, "Clip, Mul and Add alone"),
+        Form("where", lambda x, slope: where(greater(x, 0), x, x * slope), "three ops"),
+        Form("op", lambda x, slope: call("PRelu", x, slope, meaning=prelu(x, slope)), "the standard op"),
     ),
 )
 

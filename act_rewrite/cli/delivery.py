@@ -26,6 +26,7 @@ _NEVER_QUIET = {
     "non-standard",
     "unused-filter",
     "nothing-folded",
+    "nothing-quantised",
     "unchecked",
     "ungated-output",
     "unexercised",

@@ -53,6 +53,9 @@ SELECTION = [
         metavar="OP[,OP]",
         multiple=True,
     ),
+    _flag(
+        "--opset", "Write the model at this opset, up or down, from 11 to the newest.", type=int, metavar="N"
+    ),
     _switch(
         "--fuse", "Fold activations into the Conv, Gemm or bias before them, as onnxruntime's fused ops."
     ),
@@ -69,6 +72,10 @@ SELECTION = [
         type=float,
         metavar="SECONDS",
     ),
+    _switch(
+        "--freeze-initializers", "Take initializers that are also inputs as constants, and drop those inputs."
+    ),
+    _switch("--qdq", "In a site between Q/DQ pairs, quantise each new edge too."),
     _flag("--only", "Rewrite only the sites whose name matches.", metavar="GLOB", multiple=True),
     _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
     _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),

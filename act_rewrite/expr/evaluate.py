@@ -22,6 +22,8 @@ def _softmax(x: Array, axis: int) -> Array:
 _KERNELS: dict[str, Callable[..., Any]] = {
     "constant": lambda value, shape: value,
     "reference": lambda name, usual: usual,
+    "operand": lambda index, usual: usual,
+    "Rounded": lambda x, grid: grid.rounded(x),
     "Identity": lambda x: x,
     "Add": np.add,
     "Sub": np.subtract,

@@ -87,6 +87,11 @@ def argument(index: int) -> Expr:
     return call("argument", index=index)
 
 
+def operand(index: int, usual: float) -> Expr:
+    """A further tensor, such as a slope for each channel. Where a number is needed, `usual` stands in."""
+    return call("operand", index=index, usual=usual)
+
+
 def reference(name: str, usual: float) -> Expr:
     """An attribute that the callers of a function set. Where a number is needed, `usual` stands in for it."""
     return call("reference", name=name, usual=usual)

@@ -6,6 +6,7 @@ from typing import Any
 from onnx import AttributeProto
 
 from act_rewrite.builder import Refusal
+from act_rewrite.builder.values import Verbatim
 from act_rewrite.model.scope import Node, Scope, plain_value
 from act_rewrite.model.types import Types
 
@@ -24,12 +25,15 @@ def attributes_of(node: Node, scope: Scope, types: Types) -> dict[str, Any]:
     return attributes
 
 
+def carried(attribute: AttributeProto) -> Any:
+    value = plain_value(attribute)
+    return Verbatim(attribute.SerializeToString()) if value is None else value
+
+
 def _values(attribute: AttributeProto, scope: Scope, types: Types, depth: int) -> Iterator[Any]:
     """None stands for a caller that leaves it to the op's default."""
     if not attribute.ref_attr_name:
-        if (value := plain_value(attribute)) is None:
-            raise Refusal(f"its attribute {attribute.name} is no number, text or list of numbers")
-        yield value
+        yield carried(attribute)
         return
     if scope.function is None or depth > _DEEPEST_CALL:
         raise Refusal(f"its attribute {attribute.name} refers to one that no caller sets")

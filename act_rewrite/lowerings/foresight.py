@@ -5,7 +5,8 @@ from functools import cached_property
 
 from act_rewrite.builder import Refusal
 from act_rewrite.catalog.recognise import owner_of
-from act_rewrite.lowerings import LOWERINGS, builder_for
+from act_rewrite.lowerings import LOWERINGS
+from act_rewrite.lowerings.definitions import builder_for
 from act_rewrite.model.inference import Fact, infer_node
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.scope import Node, Scope
@@ -18,9 +19,10 @@ _Facts = dict[tuple[Scope, str], Fact]
 class Foresight(Types):
     """Follows the graph from its inputs. In a function, it knows what is true of every call."""
 
-    def __init__(self, scopes: Sequence[Scope]) -> None:
+    def __init__(self, scopes: Sequence[Scope], opset: int | None = None) -> None:
+        """`opset` is the one that lowerings will be written for, if it is not the model's."""
         super().__init__(scopes)
-        self._known = Types(scopes)
+        self._known, self._opset = Types(scopes), opset
         self.untrue: set[tuple[int, str]] = set()
         """The values that are not what the model declares, each with the number of its scope."""
         self._facts: _Facts = {}
@@ -78,11 +80,11 @@ class Foresight(Types):
                 else ()
             )
         if schema(node.op, scope.opset):
-            results = {} if node.refers_to_caller else infer_node(node.proto, scope, inputs)
+            results = {} if node.refers_to_caller else infer_node(node.proto, scope.opset, inputs)
             return [results.get(name, Fact()) for name in node.outputs]
         if node.op in LOWERINGS:
             try:
-                values = LOWERINGS[node.op].build(builder_for(scope, self), node)
+                values = LOWERINGS[node.op].build(builder_for(scope, self, opset=self._opset), node)
             except Refusal:
                 return ()
             return [Fact(each.types, each.shape) if each else Fact() for each in values]

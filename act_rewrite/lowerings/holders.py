@@ -5,8 +5,9 @@ from typing import Any
 
 from act_rewrite.builder import Builder, Refusal, Value
 from act_rewrite.catalog import COMPOSITES
-from act_rewrite.catalog.gelu import ContribGelu, FastGelu
-from act_rewrite.expr.tree import Expr, X, along, call, clip, tanh, times
+from act_rewrite.catalog.gelu import ContribGelu, FastGelu, Gelu
+from act_rewrite.catalog.silu import QuickGelu
+from act_rewrite.expr.tree import Expr, X, along, call, clip
 from act_rewrite.lowerings.lowering import lowers
 from act_rewrite.lowerings.parts import matrix_product
 
@@ -54,6 +55,44 @@ def bias_split_gelu(op: Builder, x: Value, bias: Value) -> Value:
     """Add and Split, then the first half times the erf GELU of the second."""
     left, right = op.call("Split", x + bias, 2, axis=2)
     return left * op.activate(ContribGelu(X), right)
+
+
+@lowers("ScaledSiLU", "float[2,8] alpha=0.5", holds_activation=True)
+def scaled_silu(op: Builder, x: Value, scale: Value | None = None, *, alpha: float = 1) -> Value:
+    """Mul, then SiLU."""
+    factor = alpha if scale is None else scale if scale.shape == () else op.Reshape(scale, [])
+    return op.activate(QuickGelu(X, alpha=1), x * factor)
+
+
+@lowers("SwiGLU", "float[2,8] float[2,8] alpha=0.5", domain="", holds_activation=True)
+def swiglu(op: Builder, gate: Value, linear: Value, *, alpha: float = 1) -> Value:
+    """SiLU of the first input, times the second."""
+    return op.activate(QuickGelu(X, alpha=alpha), gate) * linear
+
+
+@lowers("GeGLU", "float[2,8] float[2,8] approximate='tanh'", domain="", holds_activation=True)
+def geglu(op: Builder, gate: Value, linear: Value, *, approximate: str = "none") -> Value:
+    """GELU of the first input, times the second."""
+    return op.activate(Gelu(X, approximate=approximate), gate) * linear
+
+
+@lowers("SwiGLU", "float[2,8] float[2,8] limit=0.5 activation_beta=1.0", holds_activation=True)
+def clamped_swiglu(
+    op: Builder,
+    gate: Value,
+    linear: Value | None = None,
+    *,
+    limit: float = 0,
+    activation_alpha: float = 1,
+    activation_beta: float = 0,
+    round_activation: int = 0,
+) -> Value:
+    """Clips, then SiLU of the gate, times the rest plus a number. One input holds both, as halves."""
+    if linear is None:
+        gate, linear = op.call("Split", gate, 2, axis=-1)
+    if limit > 0:
+        gate, linear = op.Clip(gate, None, float(limit)), op.Clip(linear, -float(limit), float(limit))
+    return op.activate(QuickGelu(X, alpha=activation_alpha), gate) * (linear + activation_beta)
 
 
 @lowers("FusedConv", "float[1,2,4,4] float[3,2,2,2] activation='Relu'", holds_activation=True)
@@ -109,6 +148,4 @@ def _activation(attributes: Mapping[str, Any]) -> Expr:
         raise Refusal(f"its activation {name} lacks the parameter {missing[0]}")
     if name == "Clip":
         return clip(X, values["min"], values["max"])
-    if name == "ScaledTanh":
-        return times(tanh(times(X, values["beta"])), values["alpha"])
     return COMPOSITES[name](X, **values) if name in COMPOSITES else call(name, X, **values)

@@ -4,7 +4,7 @@ from typing import Any
 
 from act_rewrite.builder import Builder, Value
 from act_rewrite.lowerings.lowering import lowers
-from act_rewrite.lowerings.parts import channels_back, channels_first, matrix_product, softmax_from
+from act_rewrite.lowerings.parts import channels_back, channels_first, matrix_product, together_from
 
 
 @lowers("FusedMatMul", "float[2,3,4] float[2,5,4] transB=1 alpha=0.5")
@@ -43,7 +43,7 @@ def bias_softmax(op: Builder, x: Value, bias: Value, *, is_inner_broadcast: int,
 
     The bias has ones on the axes that it is repeated along, so it broadcasts as `is_inner_broadcast` says.
     """
-    return softmax_from(op, (x.wide() + bias.wide()).shaped(x.shape), axis).cast_like(x)
+    return together_from(op, "Softmax", (x.wide() + bias.wide()).shaped(x.shape), axis).cast_like(x)
 
 
 @lowers("NhwcConv", "float[1,5,5,2] float[3,2,2,2] float[3]")

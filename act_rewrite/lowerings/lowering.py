@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter, signature
+from itertools import zip_longest
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_origin
 
 from act_rewrite.builder import Builder, Refusal, Value
@@ -49,36 +50,23 @@ class Lowering:
 
     def build(self, op: Builder, node: Node) -> tuple[Value | None, ...]:
         """A value for each of the node's results, or None for one that nothing reads."""
-        attributes = attributes_of(node, op.scope, op.types)
-        self._check_inputs(node)
+        return for_each_result(op, node, partial(self.define, op), attributes_of(node, op.scope, op.types))
+
+    def define(
+        self, op: Builder, inputs: Sequence[Value | None], attributes: dict[str, Any], _: int = 1
+    ) -> Sequence[Value | None]:
+        self._check_inputs(inputs)
         self._check_attributes(attributes)
-        inputs = [op.named(name) if name else None for name in node.inputs]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        try:
-            made = self.function(op, *inputs, **attributes)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise Refusal("its attributes or shapes are not ones that the op defines") from error
+        made = self.function(op, *inputs, **attributes)
+        return [made] if isinstance(made, Value) else made
 
-        results = dict(enumerate([made] if isinstance(made, Value) else made))
-        wanted = [index for index, name in enumerate(node.outputs) if name and op.scope.uses[name]]
-        for index in wanted:
-            if results.get(index) is None:
-                raise Refusal(f"its result {index}, '{node.outputs[index]}', is not handled", _LEAVE_IT_OUT)
-        return tuple(
-            results[index] if index in (wanted or [0]) else None for index in range(len(node.outputs))
-        )
-
-    def _check_inputs(self, node: Node) -> None:
+    def _check_inputs(self, inputs: Sequence[Value | None]) -> None:
         formals = self._parameters(Parameter.POSITIONAL_OR_KEYWORD)
-        for index, formal in enumerate(formals):
-            if not node.input(index) and "None" not in str(formal.annotation):
+        for formal, given in zip_longest(formals, inputs):
+            if formal and not given and "None" not in str(formal.annotation):
                 raise Refusal(f"it lacks its input {formal.name}")
-        for index, name in enumerate(node.inputs):
-            if name and index >= len(formals) and not self._parameters(Parameter.VAR_POSITIONAL):
-                raise Refusal(f"its input {index}, '{name}', is not handled", _LEAVE_IT_OUT)
-        if not any(node.outputs):
-            raise Refusal("it has no result")
+            if given and not formal and not self._parameters(Parameter.VAR_POSITIONAL):
+                raise Refusal(f"{given} is not handled", _LEAVE_IT_OUT)
 
     def _check_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Those that a function passes on unseen are checked by the standard op that gets them."""
@@ -98,6 +86,32 @@ class Lowering:
     @cached_property
     def _signature(self) -> list[Parameter]:
         return list(signature(self.function).parameters.values())[1:]
+
+
+def for_each_result(
+    op: Builder,
+    node: Node,
+    write: Callable[[list[Value | None], dict[str, Any]], Sequence[Value | None]],
+    attributes: dict[str, Any],
+) -> tuple[Value | None, ...]:
+    """What `write` makes of a node's inputs and attributes, with None for a result that nothing reads."""
+    if not any(node.outputs):
+        raise Refusal("it has no result")
+    inputs = [op.named(name) if name else None for name in node.inputs]
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    try:
+        results = dict(enumerate(write(inputs, attributes)))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Refusal("its attributes or shapes are not ones that the op defines") from error
+
+    wanted = [index for index, name in enumerate(node.outputs) if name and op.scope.uses[name]]
+    for index in wanted:
+        if results.get(index) is None:
+            raise Refusal(f"its result {index}, '{node.outputs[index]}', is not handled", _LEAVE_IT_OUT)
+    return tuple(
+        results.get(index) if index in (wanted or [0]) else None for index in range(len(node.outputs))
+    )
 
 
 def _is_of(value: object, annotation: Any) -> bool:

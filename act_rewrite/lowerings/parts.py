@@ -2,9 +2,6 @@
 
 from act_rewrite.builder import Builder, Value
 
-END = 2**63 - 1
-"""For a Slice that goes on to the end of an axis."""
-
 
 def axes_from(x: Value, axis: int) -> list[int]:
     """`axis` and those after it, counted from the back."""
@@ -20,12 +17,12 @@ def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:
     return 1.0 / op.Sqrt(variance + epsilon)
 
 
-def softmax_from(op: Builder, x: Value, axis: int) -> Value:
-    """Softmax over `axis` and all axes after it together, as it was before opset 13."""
+def together_from(op: Builder, name: str, x: Value, axis: int) -> Value:
+    """Softmax or its kin over `axis` and all axes after it together, as it was before opset 13."""
     if axis == -1 or (x.shape and axis == x.rank - 1):
-        return op.Softmax(x, axis=-1)
+        return op.call(name, x, axis=-1)[0]
     rows = op.Flatten(x, axis=axis if axis >= 0 or x.shape is None else axis + x.rank)
-    return op.Reshape(op.Softmax(rows.shaped((None, None)), axis=-1), op.Shape(x)).shaped(x.shape)
+    return op.Reshape(op.call(name, rows.shaped((None, None)), axis=-1)[0], op.Shape(x)).shaped(x.shape)
 
 
 def channels_first(op: Builder, x: Value, rank: int) -> Value:

@@ -34,6 +34,6 @@ def why_not(op: str, opset: int) -> Refusal:
     if first := first_opset(op):
         return Refusal(
             f"it is standard from opset {first}, and the model has {opset}",
-            f"Export or convert the model at opset {first} or later.",
+            f"Pass --opset {first} or later.",
         )
     return Refusal("act-rewrite has no lowering for this op", "Export the model without it.")

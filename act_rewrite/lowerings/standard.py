@@ -1,4 +1,4 @@
-"""Standard ops that other lowerings use, for an opset that lacks them or a request that avoids them."""
+"""Standard norms and other composites, for an opset that lacks them or a request that avoids them."""
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -30,8 +30,7 @@ def layer_normalization(
     axes, wide = axes_from(x, axis), x.wide()
     mean = op.ReduceMean(wide, axes)
     variance = mean_square(op, wide - mean, axes)
-    normal = (wide - mean) / op.Sqrt(variance + epsilon)
-    y = normal.cast_like(scale) * scale + bias
+    y = _standardised(op, wide, axes, epsilon).cast_like(scale) * scale + bias
     return y.shaped(x.shape), mean.cast(stash_type), inverse_deviation(op, variance, epsilon).cast(stash_type)
 
 
@@ -42,6 +41,42 @@ def rms_normalization(
     """A mean and a square root."""
     normal = x.wide() / op.Sqrt(mean_square(op, x.wide(), axes_from(x, axis)) + epsilon)
     return (normal.cast_like(scale) * scale).shaped(x.shape)
+
+
+@lowers("InstanceNormalization", "float[2,3,4,4] float[3] float[3]", domain="")
+def instance_normalization(
+    op: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    """Two means and a square root."""
+    rows = x if x.shape else op.Reshape(x, [0, 0, -1]).shaped((None,) * 3)
+    y = _by_channel(
+        op, _standardised(op, rows.wide(), axes_from(rows, 2), epsilon).shaped(rows.shape), scale, bias
+    )
+    return y if x.shape else op.Reshape(y, op.Shape(x))
+
+
+@lowers("GroupNormalization", "float[2,6,3,3] float[6] float[6] num_groups=2", domain="")
+def group_normalization(
+    op: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    """Two means and a square root over each group, between Reshapes."""
+    groups = _standardised(op, op.Reshape(x.wide(), [0, num_groups, -1]), [2], epsilon)
+    sizes = [0, *(op.size(x, axis) for axis in range(1, x.rank))]
+    return _by_channel(op, op.Reshape(groups, sizes).shaped(x.shape), scale, bias)
+
+
+@lowers("Softmax", "float[2,3,4] axis=1", domain="")
+def softmax(op: Builder, x: Value, *, axis: int = -1) -> Value:
+    """Exp of what lies below the maximum, divided by its sum."""
+    powers = op.Exp(x.wide() - op.ReduceMax(x.wide(), [axis]))
+    return (powers / op.ReduceSum(powers, [axis])).cast_like(x).shaped(x.shape)
 
 
 @lowers("Range", "int64[]=2 int64[]=11 int64[]=2", domain="")
@@ -84,6 +119,16 @@ def quantize_linear(
     zero = zero_point and _along(op, zero_point, x, axis).cast(TensorProto.FLOAT)
     steps = op.Round(x.wide() / _along(op, scale, x, axis).wide()) + zero
     return op.Clip(steps, float(limits.min), float(limits.max)).cast(element_type)
+
+
+def _standardised(op: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
+    centred = x - op.ReduceMean(x, axes)
+    return centred / op.Sqrt(mean_square(op, centred, axes) + epsilon)
+
+
+def _by_channel(op: Builder, normal: Value, scale: Value, bias: Value) -> Value:
+    y = normal.cast_like(scale) * _along(op, scale, normal, 1) + _along(op, bias, normal, 1)
+    return y.shaped(normal.shape)
 
 
 def _along(op: Builder, vector: Value, x: Value, axis: int | None) -> Value:

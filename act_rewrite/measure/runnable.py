@@ -7,18 +7,11 @@ from onnx import ModelProto, NodeProto, helper
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import RANDOM
 from act_rewrite.model.walk import all_nodes, op_name
 from act_rewrite.model.weights import Deferred
 
 _MOST_IN_MEMORY = 15 << 27  # a little under protobuf's 2 GiB
-_RANDOM = {
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-}
 
 
 class Runnable(NamedTuple):
@@ -43,7 +36,7 @@ def runnable(model: Model, *, exact_products: bool) -> Runnable:
 
 
 def _is_random(node: NodeProto) -> bool:
-    return op_name(node) in _RANDOM or (op_name(node) == "Dropout" and any(node.input[2:]))
+    return op_name(node) in RANDOM and (op_name(node) != "Dropout" or any(node.input[2:]))
 
 
 def _seed(nodes: list[NodeProto]) -> None:

@@ -8,7 +8,6 @@ from typing import Self
 from onnx import NodeProto, TensorProto, TypeProto, helper, shape_inference
 
 from act_rewrite.model.opsets import schema
-from act_rewrite.model.scope import Scope
 from act_rewrite.model.types import INFERENCE_ERRORS, Shape, shape_of
 from act_rewrite.model.walk import op_name
 
@@ -55,9 +54,9 @@ class Fact:
         return Fact(types, tuple(max(pair, key=_certainty) for pair in pairs))
 
 
-def infer_node(node: NodeProto, scope: Scope, inputs: Mapping[str, Fact]) -> dict[str, Fact]:
+def infer_node(node: NodeProto, opset: int, inputs: Mapping[str, Fact]) -> dict[str, Fact]:
     """Empty where it cannot be told."""
-    definition = schema(op_name(node), scope.opset)
+    definition = schema(op_name(node), opset)
     if definition is None or not all(each.types for each in inputs.values()):
         return {}
     types = {

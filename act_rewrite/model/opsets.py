@@ -10,6 +10,13 @@ from act_rewrite.model.walk import bodies, op_name, training_bodies, within
 
 CONTRIB = "com.microsoft"
 
+NEWEST_OPSET = min(29, defs.onnx_opset_version())
+"""The newest whose changes are known here. A later one may change an op's meaning and not its signature."""
+
+RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"}).union(
+    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+)
+
 
 def canonical(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain

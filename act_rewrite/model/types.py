@@ -35,7 +35,8 @@ _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Exp", "Sign", "Cast", "Identity"}
 _ALL_OF_ONE_TYPE = re.compile(
     r"(com\.microsoft\.)?((Fast|Quick|Bias|BiasSplit|GemmFast)?Gelu|Fused(Conv|Gemm))"
 )
-_TAKES_INTEGERS = re.compile(r"Embed|Quantize|Integer|\.Q[A-Z]")
+_TAKES_INTEGERS = re.compile(r"Embed|[Qq]uantize|Integer|\.Q[A-Z]")
+_GIVES_INTEGERS = re.compile(r"\.(QuantizeLinear|QLinear)")
 
 
 def shape_of(tensor: TypeProto.Tensor) -> Shape | None:
@@ -138,12 +139,17 @@ class Types:
             yield self._inferred[number][name]
 
     def _likely_source(self, scope: Scope, name: str) -> list[str]:
-        """onnxruntime's ops compute in the type of their first input, or of their first float input."""
+        """onnxruntime's ops compute in the type of their first input, or of their first float input.
+
+        A quantised result has the type of its zero point.
+        """
         node = scope.producers.get(name)
         if node is None or name != node.outputs[0] or schema(node.op, scope.opset):
             return []
         if node.op.rpartition(".")[0] not in ("", CONTRIB, "poptorch.custom_ops") or not node.input(0):
             return []
+        if _GIVES_INTEGERS.search(node.op):
+            return [each for each in node.reads if self._element_type(scope, each) not in (0, *FLOATS)][-1:]
         if _TAKES_INTEGERS.search(node.op):
             return [each for each in node.reads if self._element_type(scope, each) in FLOATS][:1]
         return [node.inputs[0]]

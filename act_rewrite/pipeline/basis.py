@@ -27,7 +27,7 @@ def basis_for(survey: Survey, plan: Plan, runner: Runner, options: InputOptions)
         return Basis(establish(runner, survey.original, options, "original"))
     except CannotMeasure as obstacle:
         lowering = exactly(survey, plan)
-        if obstacle.code not in ("load", "run") or not (lowering.patches or survey.first_pass.lowered):
+        if obstacle.code not in ("load", "run") or not (lowering.patches or survey.is_changed):
             raise
         refusal = obstacle
     try:

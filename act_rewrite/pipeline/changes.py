@@ -10,7 +10,7 @@ from act_rewrite.rewriter.plan import Plan
 
 def changes_of(survey: Survey, plan: Plan) -> list[Change]:
     changes = [
-        Change(each.name, each.patch.scope, name, value.types, each.lowering.rounds and not value.is_float)
+        Change(each.name, each.patch.scope, name, value.types, each.rounds and not value.is_float)
         for each in survey.first_pass.lowered
         for name, value in each.patch.by_name.items()
     ]

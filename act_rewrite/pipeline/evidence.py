@@ -9,6 +9,7 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.coverage import Coverage
 from act_rewrite.result import (
     Check,
+    Conversion,
     DeviceReport,
     Drift,
     InputReport,
@@ -27,7 +28,17 @@ class SiteTraces:
 
 
 Finding: TypeAlias = (
-    Check | Notice | DeviceReport | InputReport | Drift | Latency | Coverage | Search | Trace | SiteTraces
+    Check
+    | Notice
+    | DeviceReport
+    | InputReport
+    | Drift
+    | Latency
+    | Coverage
+    | Search
+    | Trace
+    | SiteTraces
+    | Conversion
 )
 _Kind = TypeVar("_Kind", bound=Finding)
 
@@ -66,6 +77,7 @@ class Evidence:
             "failures": self.failures,
             "warnings": self.every(Notice),
             "checks": self.every(Check),
+            "conversion": self.latest(Conversion),
             "device": self.latest(DeviceReport),
             "inputs": self.latest(InputReport),
             "drift": self.latest(Drift),

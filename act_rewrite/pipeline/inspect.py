@@ -17,7 +17,7 @@ def run(path: Path, callers: Footprint) -> Result:
     model = read_model(path)
     (Footprint(model.files) + callers).check()
     scopes = index_scopes(model)
-    found = survey(FirstPass(scopes, scopes))
+    found = survey(model, FirstPass(scopes, scopes))
     return Result(
         command="inspect",
         verdict="unchecked",

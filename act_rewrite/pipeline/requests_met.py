@@ -7,6 +7,7 @@ from act_rewrite.catalog.recognise import owner_of
 from act_rewrite.lowerings import HOLDERS
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops, foreign_ops
+from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.walk import all_nodes, op_name
 from act_rewrite.result import Check, Notice
 from act_rewrite.rewriter.account import all_outcomes
@@ -56,7 +57,7 @@ def check_avoided(survey: Survey, request: Request, plan: Plan, edited: Model) -
             blocked.setdefault(op, cause)
 
     for op, count in left.most_common():
-        cause = blocked.get(op, "No activation or lowering accounts for it.")
+        cause = blocked.get(op) or _with_no_lowering(op, edited)
         yield Check("avoided-op", f"no {op}", "fail", f"The avoided op {op} remains ({count}). {cause}")
     if not left:
         yield Check("avoided-op", "avoided ops", "pass", "No avoided op remains.")
@@ -91,6 +92,12 @@ def _causes(survey: Survey, request: Request, plan: Plan) -> Iterator[tuple[Iter
     for outcome in outcomes:
         if isinstance(outcome, Lowered):
             yield outcome.patch.ops, f"At '{outcome.name}': the lowering of {outcome.op} needs it."
+
+
+def _with_no_lowering(op: str, model: Model) -> str:
+    nodes = (node for scope in index_scopes(model) for node in scope.nodes if node.op == op)
+    place = next((f"At '{node.name}': it" for node in nodes), "It")
+    return f"{place} is part of no activation that can be rewritten, and act-rewrite has no lowering for it."
 
 
 def _fused_activations(model: Model) -> Iterator[str]:

@@ -18,6 +18,7 @@ from act_rewrite.options import Options
 from act_rewrite.pipeline.basis import Basis, basis_for
 from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces, stopped_by
 from act_rewrite.pipeline.fusing import kernels_for
+from act_rewrite.pipeline.opset import check_opset, require_known
 from act_rewrite.pipeline.preflight import preflight
 from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining
 from act_rewrite.pipeline.search.recipe import config_path
@@ -28,9 +29,10 @@ from act_rewrite.progress import Progress
 from act_rewrite.result import Notice, Result
 from act_rewrite.rewriter import describe
 from act_rewrite.rewriter.account import lowering_reports, note_declarations
-from act_rewrite.rewriter.find import Survey, survey
+from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.kernels import release_needed
-from act_rewrite.rewriter.lower import lower
+from act_rewrite.rewriter.lower import Wishes
+from act_rewrite.rewriter.passes import prepare
 from act_rewrite.rewriter.plan import Plan, plan
 from act_rewrite.rewriter.request import Request, filters_of, resolve, resolve_forms
 from act_rewrite.rewriter.selecting import resolve_avoided
@@ -58,8 +60,10 @@ def run(path: Path, options: Options, worker: Worker, progress: Progress, caller
         progress("Finding activations")
         scopes = index_scopes(model)
         avoided = resolve_avoided(options.avoid, scopes, lambda: _runtime_ops(worker))
-        found = survey(lower(scopes, avoided, filters_of(options)))
-        in_int8 = any(each.lowering.may_compute_in_int8 for each in found.first_pass.lowered)
+        require_known(options.opset, scopes[0].opset, model)
+        wishes = Wishes(avoided, filters_of(options), options.opset)
+        found = prepare(scopes, wishes, freeze=options.freeze_initializers)
+        in_int8 = any(each.may_compute_in_int8 for each in found.first_pass.lowered)
         runner = Runner(worker, options, progress, exact_products=in_int8)
         request = resolve(options, found, avoided, kernels_for(options, runner), searching=options.auto)
         return _carry_out(_decide(found, request, runner, options), runner, options)
@@ -97,8 +101,11 @@ def _carry_out(job: _Job, runner: Runner, options: Options) -> Result:
     def should_save() -> bool:
         return not options.dry_run and (options.keep_failed or not evidence.failures)
 
-    # A model that has already failed is still worth measuring, if it changed at all.
-    is_pointless = bool(job.evidence.failures or (evidence.failures and edited is job.survey.original))
+    # A model that has already failed is still worth measuring, if it changed at all and is legal.
+    is_illegal = any(each.code == "opset" for each in evidence.failures)
+    is_pointless = is_illegal or bool(
+        job.evidence.failures or (evidence.failures and edited is job.survey.original)
+    )
     with staged(edited, output, runner.progress) if should_save() else nullcontext() as file:
         if options.verify and not is_pointless:
             evidence = evidence.plus(_measure(job, read_model(file) if file else edited, runner, options))
@@ -113,6 +120,9 @@ def _check_without_running(job: _Job, edited: Model, options: Options) -> Iterat
     if not options.allow_missing:
         yield from check_found(job.survey, job.request, job.plan)
     yield from check_avoided(job.survey, job.request, job.plan, edited)
+    yield from check_opset(
+        job.survey, job.plan, edited, Wishes(job.request.avoided, job.request.filters, options.opset)
+    )
     yield from note_remaining(job.request, edited)
     if not options.verify and (options.drift_limits() or options.max_slowdown):
         yield Notice("unchecked", "The limits were not checked, because of --no-verify.")
@@ -140,7 +150,7 @@ def _result(job: _Job, edited: Model, evidence: Evidence, output: Path | None) -
         command="rewrite",
         model=str(job.survey.original.path),
         output=None if output is None else str(output),
-        opset=job.survey.scopes[0].opset,
+        opset=job.survey.first_pass.before[0].opset,
         sites=[
             describe.decision_report(each, traces.get(each.site.name), ran.get(each.site.name))
             for each in job.plan.decisions

@@ -21,6 +21,7 @@ from act_rewrite.model.types import FLOATS
 from act_rewrite.model.walk import tensors
 from act_rewrite.options import Limits
 from act_rewrite.pipeline.changes import changes_of
+from act_rewrite.pipeline.one_opset import at_one_opset
 from act_rewrite.result import Sensitivity
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan
@@ -43,7 +44,11 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
     if not (suspects and plan.keeps_functions and (changes := _observable(survey, plan, reference))):
         return check
 
-    errors = dict.fromkeys(changes, LocalError()) | local_errors(reference, trial.model, changes)
+    old, new, moved = at_one_opset(survey, reference, trial.model)
+    if moved > check.rounding:
+        found = Sensitivity(site="the change of opset", local_rel_l2=moved, local_limit=check.rounding)
+        return replace(check, sensitivity=found)
+    errors = dict.fromkeys(changes, LocalError()) | local_errors(old, new, changes)
     worst = max(changes, key=lambda each: errors[each].rel_l2 / local_rounding(each.types))
     found = Sensitivity(
         site=worst.name, local_rel_l2=errors[worst].rel_l2, local_limit=local_rounding(worst.types)

@@ -17,6 +17,7 @@ from act_rewrite.measure.drift.tally import Tally
 from act_rewrite.measure.reference import Reference, Run, race, record, run_sample
 from act_rewrite.model.model import Model
 from act_rewrite.pipeline.evidence import Finding, SiteTraces
+from act_rewrite.pipeline.one_opset import at_one_opset
 from act_rewrite.result import Notice, SiteTrace, Trace
 from act_rewrite.rewriter.emit import Emitter, Names
 from act_rewrite.rewriter.find import Survey
@@ -46,6 +47,7 @@ def _trace_sites(reference: Reference, survey: Survey, plan: Plan, saved: Model)
     traced = [each for each in in_main if known.issuperset((each.site.inputs[0], *each.site.root.outputs))]
     if not traced:
         return {}
+    reference, saved, _ = at_one_opset(survey, reference, saved)
     original, inputs = _with_inputs_exposed(survey, reference.model, [each.site for each in traced])
     results = [each.site.root.outputs[0] for each in traced]
     runner, samples = reference.runner, reference.samples
@@ -77,9 +79,7 @@ def _activation_share(reference: Reference, survey: Survey, plan: Plan) -> Trace
                 [patch_for(site, site.match, call("Identity", X), survey.types)] if site.match else []
             )
     whole = (
-        Run(reference.runner, survey.patched([]), "lowered", Placement())
-        if survey.first_pass.lowered
-        else reference
+        Run(reference.runner, survey.patched([]), "lowered", Placement()) if survey.is_changed else reference
     )
     bare = Run(reference.runner, survey.patched(deletions), "activation-free", Placement())
     try:

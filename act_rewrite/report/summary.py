@@ -9,7 +9,7 @@ from act_rewrite.report.lowerings import lowered_section, prospects_section
 from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
 from act_rewrite.report.sites import sites_section
 from act_rewrite.report.text import counted, number, percent, printable, shortened
-from act_rewrite.result import DeviceReport, InputReport, Latency, Result, Search
+from act_rewrite.result import Conversion, DeviceReport, InputReport, Latency, Result, Search
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
     yield sites_section(result, complete)
     if result.command == "rewrite":
         yield lowered_section(result, complete)
+    if result.conversion:
+        yield Section("Opset", [_conversion(result.conversion, result.opset, complete)])
     if result.drift:
         yield drift_section(result.drift, result.inputs.samples if result.inputs else 1, complete)
     yield _trace(result, complete)
@@ -83,6 +85,13 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
         yield Section("Non-standard", [_tally(result.remaining, complete) or "none"])
     if result.seen:
         yield Section("Seen", [f"not rewritten: {_tally(result.seen, complete)}"])
+
+
+def _conversion(conversion: Conversion, before: int | None, complete: bool) -> str:
+    ir = f"IR version {conversion.original_ir_version} to {conversion.ir_version}"
+    return (
+        f"{before} to {conversion.opset}, {ir}; respelled: {_tally(conversion.respelled, complete) or 'none'}"
+    )
 
 
 def _latency(latency: Latency) -> str:

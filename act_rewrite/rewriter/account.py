@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from act_rewrite.lowerings import LOWERINGS
+from act_rewrite.lowerings.definitions import can_be_lowered
 from act_rewrite.lowerings.refusals import why_not
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.names import Distinct
 from act_rewrite.result import LoweringReport, Notice
 from act_rewrite.rewriter.find import Survey
-from act_rewrite.rewriter.lower import LeftOut, Lowered, Outcome, Refused, lower
-from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided, Filters
+from act_rewrite.rewriter.lower import LeftOut, Lowered, Outcome, Refused, Wishes, lower
+from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided
 
 
 def all_outcomes(survey: Survey, avoided: Avoided) -> list[Outcome]:
@@ -17,17 +17,30 @@ def all_outcomes(survey: Survey, avoided: Avoided) -> list[Outcome]:
 
 
 def lowering_reports(survey: Survey, avoided: Avoided) -> list[LoweringReport]:
-    return [_report(each, is_trial=False) for each in all_outcomes(survey, avoided)]
+    outcomes = (
+        each
+        for each in all_outcomes(survey, avoided)
+        if not (isinstance(each, Lowered) and each.is_respelled)
+    )
+    return [_report(each, is_trial=False) for each in outcomes]
 
 
 def prospects(survey: Survey) -> list[LoweringReport]:
     """What `--avoid contrib` would do."""
     avoided = Avoided(frozenset({EVERY_FOREIGN_OP}))
-    outcomes = (*lower(survey.scopes, avoided, Filters()).outcomes, *_without_lowering(survey, avoided))
+    in_a_site = {node for site in survey.sites for node in site.nodes}
+    outcomes = (
+        *lower(survey.scopes, Wishes(avoided), lambda: in_a_site).outcomes,
+        *_without_lowering(survey, avoided),
+    )
     return [_report(each, is_trial=True) for each in outcomes]
 
 
 def note_declarations(survey: Survey) -> Iterator[Notice]:
+    if frozen := len(survey.original.proto.graph.input) - len(survey.first_pass.before[0].inputs):
+        yield Notice(
+            "frozen-inputs", f"The model no longer takes the {frozen} of its inputs that have initializers."
+        )
     dropped, unnamed = survey.first_pass.tidied
     changes = [f"{dropped} that the graph contradicts were dropped"] if dropped else []
     changes += [f"{unnamed} lost the names of their sizes, which tract refuses"] if unnamed else []
@@ -42,7 +55,7 @@ def _without_lowering(survey: Survey, avoided: Avoided) -> Iterator[Refused]:
     for scope in survey.scopes:
         for node in scope.nodes:
             is_avoided = node.op in foreign and avoided.covers(node.op, is_foreign=True)
-            if is_avoided and node not in in_a_site and node.op not in LOWERINGS:
+            if is_avoided and node not in in_a_site and not can_be_lowered(node.op):
                 yield Refused(names.of(node.name), node.op, why_not(node.op, scope.opset))
 
 

@@ -1,10 +1,12 @@
-"""Once a model has standard ops only, every tool infers its shapes, and holds its value_info to that."""
+"""Keep a model's value_info such that tools which infer shapes take it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, helper
 
+from act_rewrite.model.scope import Scope
+from act_rewrite.model.types import Types
 from act_rewrite.model.walk import bodies
 
 
@@ -18,6 +20,7 @@ class Tidied(NamedTuple):
 def tidy(model: ModelProto, untrue: Collection[tuple[int, str]], *, unname: bool) -> Tidied:
     """Drop the `untrue` entries, which go by scope number and name, and take the names off inner sizes.
 
+    Once a model has standard ops only, every tool infers its shapes and holds it to what it declares.
     ONNX's checker refuses the first kind. tract refuses a name where it has inferred a number.
     """
     dropped = unnamed = 0
@@ -32,3 +35,16 @@ def tidy(model: ModelProto, untrue: Collection[tuple[int, str]], *, unname: bool
                     dim.ClearField("dim_param")
                 unnamed += 1
     return Tidied(dropped, unnamed)
+
+
+def declare_calls(model: ModelProto, opaque: Sequence[Scope], types: Types) -> None:
+    """Inference gives no type to the results of a function with a contrib op, and then fails behind them."""
+    every = list(bodies(model))
+    for scope, call in (
+        call for each in dict.fromkeys(opaque) if each.function for call in types.calls_of(each.function)
+    ):
+        body = every[scope.number]
+        declared = {*scope.outputs, *(each.name for each in body.value_info)}
+        for name in call.outputs if isinstance(body, GraphProto) else ():
+            if name and name not in declared and len(kinds := types.element_types(scope, name)) == 1:
+                body.value_info.append(helper.make_tensor_value_info(name, min(kinds), None))

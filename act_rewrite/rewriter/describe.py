@@ -88,15 +88,18 @@ def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
         for each in plan.rewritten
         if each.site.found in ("Gelu", "HardSwish", "Mish", "Swish")
     )
-    if request.avoided.among(newer_ops, opset):
+    if request.avoided.among(newer_ops, opset) and not request.opset_moved:
         yield Notice(
-            "opset-unchanged", f"Removing an op does not lower the opset: the model still declares {opset}."
+            "opset-unchanged",
+            f"Removing an op does not lower the opset: the model still declares {opset}. --opset does.",
         )
     if release := release_needed(plan.patches):
         yield Notice(
             "needs-onnxruntime",
             f"The saved model needs onnxruntime {release} or later, for HardSwish in FusedConv.",
         )
+    if request.qdq and not any(each.site.between for each in plan.rewritten):
+        yield Notice("nothing-quantised", "--qdq found no rewritten site between Q/DQ pairs.")
     if request.fold_scales and not plan.folds:
         yield Notice(
             "nothing-folded", "--fold-scales found no scalar Mul or Add beside an activation of an image."
@@ -110,6 +113,18 @@ def _cautions(decision: Rewritten) -> Iterator[Notice]:
     subject = f"The {site.activation.name} form '{form_name(decision)}'"
     if expr is not site.spelling and (departure := lost_at_nonfinite(expr, site.spelling)):
         yield Notice("nonfinite-input", f"{subject} {departure}. That matters if the old nodes were a guard.")
+    if site.is_quantised:
+        yield Notice(
+            "quantised-site",
+            f"A rewritten {site.activation.name} was quantised within. Its error is against the function "
+            "that it stands for. The drift also shows the old nodes' own rounding, so set a limit for it.",
+        )
+    if site.between and decision.error_on_its_grid is None and len(decision.patch.steps) > 1:
+        yield Notice(
+            "float-between-pairs",
+            f"{subject} leaves float ops between a DequantizeLinear and a QuantizeLinear, which an "
+            "int8-only NPU cannot take. --qdq quantises those too.",
+        )
     if not form:
         return
     if form.caution:
@@ -128,7 +143,7 @@ def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
     """One curve for each change of function, over the traced inputs or else where activations bend."""
     groups: dict[tuple[object, ...], list[Rewritten]] = {}
     for each in plan.rewritten:
-        if each.error and each.site.match:
+        if each.site.match and each.site.match.error_of(each.expr):
             groups.setdefault((each.site.match.function, each.expr), []).append(each)
     result = []
     for first, *others in list(groups.values())[:8]:

@@ -52,6 +52,12 @@ class Emitter:
 
     def emit(self, patch: Patch) -> list[NodeProto]:
         self._nodes = []
+        if len(patch.values) == 1 and isinstance(constant := patch.values[0], Literal):
+            nodes = [
+                Step("Constant", (), {"value": constant.tensor}, 1).node([], [name]) for name in patch.by_name
+            ]
+            _take_over(nodes[0], patch.root.proto)
+            return nodes
         for value in patch.values:
             if _key(value) not in self._written:
                 self._write(value, patch.root.name)

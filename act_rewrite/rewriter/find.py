@@ -19,17 +19,21 @@ from act_rewrite.model.types import FLOATS, Types, precisions
 from act_rewrite.model.walk import callee, function_id
 from act_rewrite.names import Distinct
 from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.declarations import declare_calls
 from act_rewrite.rewriter.holding import held, is_holder
 from act_rewrite.rewriter.lift import CONVERSIONS, Lifter, Region
 from act_rewrite.rewriter.lower import FirstPass
+from act_rewrite.rewriter.operands import with_operands
+from act_rewrite.rewriter.pairs import Pairs
 from act_rewrite.rewriter.patch import Patch
 from act_rewrite.rewriter.references import with_references
-from act_rewrite.rewriter.scalars import Scalars, epsilon_of
-from act_rewrite.rewriter.site import Site
+from act_rewrite.rewriter.scalars import DEQUANTISE, QUANTISE, Scalars, epsilon_of
+from act_rewrite.rewriter.site import Site, only_for_the_first
 
 # People type 1.41421 and 3.14159, and a coefficient may be the product of three rounded constants.
 _TYPED_TOLERANCE = 1e-4
 _ROUNDING_STEPS = 2
+_MOST_SLACK = 0.05
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Identity"}
 _HOLDS_AN_ACTIVATION = re.compile(
@@ -41,6 +45,7 @@ _HOLDS_AN_ACTIVATION = re.compile(
 class Survey:
     """A model as the first pass left it, with all that was learned about it."""
 
+    original: Model
     first_pass: FirstPass
     types: Types
     scalars: Scalars
@@ -53,19 +58,23 @@ class Survey:
         return self.first_pass.after
 
     @property
-    def original(self) -> Model:
-        return self.first_pass.original
+    def is_changed(self) -> bool:
+        return self.scopes[0].model is not self.original
 
     def patched(self, patches: Sequence[Patch]) -> Model:
-        return apply(self.scopes, patches, self.first_pass.before)
+        model = apply(self.scopes, patches, self.first_pass.before)
+        opaque = [each.scope for each in patches if each.scope.function and any("." in op for op in each.ops)]
+        if opaque:
+            declare_calls(model.proto, opaque, self.types)
+        return model
 
 
-def survey(first_pass: FirstPass) -> Survey:
+def survey(original: Model, first_pass: FirstPass) -> Survey:
     scopes, names = first_pass.after, Distinct()
     types, scalars = Types(scopes), Scalars()
     sites = [site for scope in scopes for site in _Finder(scope, types, scalars).sites()]
     in_a_site = {node for site in sites for node in site.nodes}
-    functions = set(map(function_id, first_pass.original.proto.functions))
+    functions = set(map(function_id, original.proto.functions))
     seen = Counter(
         node.op
         for scope in scopes
@@ -73,7 +82,7 @@ def survey(first_pass: FirstPass) -> Survey:
         if node not in in_a_site and _holds_an_activation(node) and callee(node.proto) not in functions
     )
     sites = [replace(site, name=names.of(site.name)) for site in sites]
-    return Survey(first_pass, types, scalars, sites, dict(seen.most_common()))
+    return Survey(original, first_pass, types, scalars, sites, dict(seen.most_common()))
 
 
 def _holds_an_activation(node: Node) -> bool:
@@ -103,7 +112,7 @@ class _Finder:
 
     def __init__(self, scope: Scope, types: Types, scalars: Scalars) -> None:
         self._scope, self._types, self._scalars = scope, types, scalars
-        self._lifter = Lifter(scope, types, scalars)
+        self._lifter, self._pairs = Lifter(scope, types, scalars), Pairs(scope, types, scalars)
         self._found: dict[Node, _Found] = {}
         self._missed: list[_Missed] = []
 
@@ -113,7 +122,8 @@ class _Finder:
             if root not in spoken_for and root.op not in CONVERSIONS:
                 self._examine(root)
                 if (found := self._found.get(root)) and found.is_final:
-                    spoken_for.update(set(found.region.nodes) - set(found.region.cuts))
+                    own = only_for_the_first(self._scope, found.region.nodes)
+                    spoken_for.update(set(own) - set(found.region.cuts))
 
         sites = [self._site(each.region, each.match.activation, each.match) for each in self._winners()]
         sites += self._near_misses(sites)
@@ -124,13 +134,7 @@ class _Finder:
             elif node not in in_a_site and node.outputs and (activation := owner_of(node.op)):
                 if self._scalars.read(self._scope, node.input(0)):
                     continue  # arithmetic on a constant, such as Sqrt(2)
-                reason = "its parameters are not constants that define this activation"
-                is_callers = node.refers_to_caller and node.op in COMPOSITES
-                sites.append(
-                    self._set_by_caller(node, activation)
-                    if is_callers
-                    else self._bare(node, activation, reason)
-                )
+                sites.append(self._with_open_parameters(node, activation))
         floats = (site for site in sites if site.types & FLOATS or not site.types)
         return sorted(floats, key=lambda site: site.root.position)
 
@@ -138,12 +142,12 @@ class _Finder:
         """Of two regions that end here, the larger counts if it is another activation or needs no scale."""
         for region in self._lifter.regions(root):
             best = self._found.get(root)
-            if best and best.match.activation.gated and len(region.nodes) > len(best.region.nodes) + 1:
+            if best and best.match.activation.gated and _size(region) > _size(best.region) + 1:
                 return  # one more node, a factor on the input, could still have cancelled its scale
             if _ARITHMETIC.issuperset(ops(region.expr)):
                 continue
-            tolerance = _tolerance(self._types_of(region).union(*(each.types for each in region.constants)))
-            match = recognise(region.expr, tolerance)
+            tolerance = self._tolerance(region)
+            match = recognise(region.expr, tolerance) or recognise(region.expr, tolerance + _slack(region))
             if match and not self._keeps_bounds(region, match):
                 continue  # a guard makes it another function, and is a site of its own
             if match is None:
@@ -173,7 +177,7 @@ class _Finder:
             overlaps = root in claimed or not roots.isdisjoint(found.region.nodes)
             part_of_a_near_miss = found.match.scale != 1 and root in nearly_whole
             if not (overlaps or part_of_a_near_miss or self._ends_earlier(found)):
-                claimed.update(found.region.nodes)
+                claimed.update(only_for_the_first(self._scope, found.region.nodes))
                 roots.add(root)
                 yield found
 
@@ -202,6 +206,8 @@ class _Finder:
     def _site(self, region: Region, activation: Activation, match: Match | None) -> Site:
         rank = max((each.rank for each in region.constants), default=0)
         raises_rank = rank and (self._types.rank(self._scope, region.input) or 0) < rank
+        types, input_types = self._types_of(region), self._types.element_types(self._scope, region.input)
+        has_casts = any(node.op == "Cast" for node in region.nodes)
         return Site(
             name=region.nodes[0].name,
             scope=self._scope,
@@ -210,7 +216,11 @@ class _Finder:
             activation=activation,
             match=match,
             spelling=region.expr,
-            types=self._types_of(region),
+            types=types,
+            input_types=input_types if has_casts and input_types != types else frozenset(),
+            is_quantised=region.is_quantised
+            or bool(match and not recognise(region.expr, self._tolerance(region))),
+            between=self._pairs.around(region.input, region.nodes[0].outputs[0]),
             least_rank=rank if raises_rank else 0,
         )
 
@@ -223,7 +233,15 @@ class _Finder:
             activation=activation,
             obstacle=obstacle,
             types=self._types.element_types(self._scope, node.outputs[0]),
+            between=self._pairs.around(node.input(0), node.outputs[0]),
         )
+
+    def _with_open_parameters(self, node: Node, activation: Activation) -> Site:
+        if node.refers_to_caller and node.op in COMPOSITES:
+            return self._set_by_caller(node, activation)
+        if found := with_operands(node):
+            return replace(self._bare(node, activation, None), match=found[0], spelling=found[1])
+        return self._bare(node, activation, "its parameters are not constants that define this activation")
 
     def _set_by_caller(self, node: Node, activation: Activation) -> Site:
         """Its parameters differ from call to call, so its definition is the one form that it can take."""
@@ -245,20 +263,29 @@ class _Finder:
         match = recognise(inner, _TYPED_TOLERANCE) or _uncatalogued(inner)
         return replace(self._bare(node, match.activation, None), match=match, spelling=inner, is_held=True)
 
+    def _tolerance(self, region: Region) -> float:
+        types = self._types_of(region).union(*(each.types for each in region.constants))
+        return max(_TYPED_TOLERANCE, _ROUNDING_STEPS * epsilon_of(types))
+
     def _types_of(self, region: Region) -> frozenset[int]:
         return self._types.element_types(self._scope, region.nodes[0].outputs[0])
 
 
-def _tolerance(types: frozenset[int]) -> float:
-    return max(_TYPED_TOLERANCE, _ROUNDING_STEPS * epsilon_of(types))
+def _size(region: Region) -> int:
+    return sum(node.op not in (*QUANTISE, *DEQUANTISE) for node in region.nodes)
+
+
+def _slack(region: Region) -> float:
+    """What the steps of quantised constants add to the tolerance."""
+    return min(sum(each.slack for each in region.constants), _MOST_SLACK)
 
 
 @lru_cache(maxsize=256)
 def _uncatalogued(expr: Expr) -> Match:
-    """A fused activation such as Elu, which can be split from its layer and nothing more."""
-    name = "-".join(op.lower() for op in ops(expr) if op != "Mul") or "unknown"
+    """A fused activation such as Softmax, which can be split from its layer and nothing more."""
+    name = "-".join(op.lower() for op in ops(expr)) or "unknown"
     form = Form("op", lambda x: substitute(expr, X, x), "the standard op")
-    return Match(Activation(name if name != "tanh" else "scaled-tanh", (form,)), {}, expr)
+    return Match(Activation(name, (form,)), {}, expr)
 
 
 def _why_not(missed: _Missed) -> str:

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
-from act_rewrite.builder import Refusal, formulas
-from act_rewrite.catalog import COMPOSITES
+from onnx import TensorProto
+
+from act_rewrite.builder import Builder, Refusal, formulas
 from act_rewrite.catalog.activation import Form
 from act_rewrite.catalog.figures import lost_in
 from act_rewrite.catalog.recognise import Match
 from act_rewrite.expr.tree import Expr, X, call, constant, nodes, ops, same_nodes, substitute, times
+from act_rewrite.lowerings.definitions import builder_for
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.types import Types, precisions
 from act_rewrite.rewriter.holding import around
-from act_rewrite.rewriter.patch import Patch, formula_patch
-from act_rewrite.rewriter.scalars import epsilon_of
+from act_rewrite.rewriter.patch import Patch
+from act_rewrite.rewriter.scalars import DEQUANTISE, QUANTISE, epsilon_of
 from act_rewrite.rewriter.selecting import Avoided
 from act_rewrite.rewriter.site import Site
 
@@ -33,10 +37,12 @@ def named(site: Site, match: Match, name: str, types: Types) -> Choice:
     if name in ("exact", "op", "contrib"):
         forms = [form for form in forms if not error_of(match, form)]
     if name == "exact":
-        forms = [form for form in forms if COMPOSITES.keys().isdisjoint(ops(match.written_as(form)))]
+        forms = [form for form in forms if not any(each.meaning for each in nodes(match.written_as(form)))]
         forms.sort(key=lambda form: not form.exact)
     if not forms and site.root.refers_to_caller:
         raise Refusal("its parameters are set by the caller of its function, so only `exact` can be written")
+    if not forms and match.operands and name != "contrib":
+        raise Refusal(f"its parameters are computed as it runs, and the form '{name}' needs constants")
     if not forms:
         raise Refusal(f"no {'standard' if name == 'op' else name} op computes this site's function")
     return _first_that_fits(site, match, forms, types)
@@ -50,7 +56,7 @@ def portable(site: Site, match: Match, types: Types) -> Choice:
 
 
 def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice:
-    """The closest standard form that is free of the avoided ops."""
+    """The closest standard form that is free of the avoided ops, or else that is once those are lowered."""
     forms = sorted(
         (form for form in match.activation.forms if form.name != "contrib"),
         key=lambda form: (
@@ -61,14 +67,16 @@ def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice
     )
     blockers: dict[str, None] = {}
     refusals: list[Refusal] = []
-    for choice in _that_fit(site, match, forms, types, refusals):
+    as_they_are = _that_fit(site, match, forms, types, refusals)
+    for choice in chain(as_they_are, _that_fit(site, match, forms, types, [], avoided)):
         blocking = avoided.among(choice.patch.ops if choice.patch else ops(choice.expr), site.scope.opset)
         if not blocking:
             return choice
         blockers |= dict.fromkeys(blocking)
     if not blockers:
         raise refusals[0]
-    raise Refusal(f"every form of {match.activation.name} that fits here needs {' or '.join(blockers)}")
+    reason = f"every form of {match.activation.name} that fits here needs {' or '.join(blockers)}"
+    raise Refusal(reason, next((each.next_step for each in refusals if each.next_step), None))
 
 
 def error_of(match: Match, form: Form) -> float:
@@ -98,12 +106,37 @@ def scaled_and_ranked(site: Site, match: Match, expr: Expr) -> Expr:
     return expr * constant(1, ones)
 
 
-def patch_for(site: Site, match: Match, expr: Expr, types: Types, rank: int | None = None) -> Patch:
-    expr = scaled_and_ranked(site, match, expr)
-    if not site.is_held:
-        return formula_patch(site.scope, site.root, expr, site.inputs, site.types, types, rank)
-    results = around(site.scope, site.root, types, lambda op, _, x: formulas.write(op, expr, [x], rank))
-    return Patch(site.scope, site.root, results)
+def patch_for(
+    site: Site,
+    match: Match,
+    expr: Expr,
+    types: Types,
+    rank: int | None = None,
+    without: Avoided | None = None,
+) -> Patch:
+    """With `without`, a primitive op such as Abs is lowered if it is avoided."""
+    return patch_of_whole(site, scaled_and_ranked(site, match, expr), types, rank, without)
+
+
+def patch_of_whole(
+    site: Site, expr: Expr, types: Types, rank: int | None = None, without: Avoided | None = None
+) -> Patch:
+    """`expr` has the site's scale and rank already."""
+    if site.is_held:
+        results = around(site.scope, site.root, types, lambda op, _, x: formulas.write(op, expr, [x], rank))
+        return Patch(site.scope, site.root, results)
+    op = (
+        builder_for(site.scope, types, partial(without.covers, is_foreign=False))
+        if without
+        else Builder(site.scope, types)
+    )
+    arguments = [op.named(name, site.input_types or site.types) if name else None for name in site.inputs]
+    x = arguments[0]
+    assert x
+    x = x.cast(min(site.types)) if site.input_types else x
+    is_too_coarse = site.activation.cancels and site.types == {TensorProto.BFLOAT16} and len(ops(expr)) > 1
+    y = formulas.write(op, expr, [x.wide() if is_too_coarse else x, *arguments[1:]], rank)
+    return Patch(site.scope, site.root, (y.cast_like(x) if is_too_coarse else y,))
 
 
 def _with_known_axes(site: Site, match: Match, form: Form, types: Types) -> tuple[Expr, int | None]:
@@ -127,18 +160,23 @@ def _first_that_fits(site: Site, match: Match, forms: list[Form], types: Types) 
 
 
 def _that_fit(
-    site: Site, match: Match, forms: list[Form], types: Types, refusals: list[Refusal]
+    site: Site,
+    match: Match,
+    forms: list[Form],
+    types: Types,
+    refusals: list[Refusal],
+    without: Avoided | None = None,
 ) -> Iterator[Choice]:
     for form in forms:
         expr = match.written_as(form)
         try:
             _require_precision(site, match, form)
             with_axes, rank = _with_known_axes(site, match, form, types)
-            patch = patch_for(site, match, with_axes, types, rank)
+            patch = patch_for(site, match, with_axes, types, rank, without)
         except Refusal as refusal:
             refusals.append(refusal)
         else:
-            yield Choice(form, expr, None if _already_is(site, form, expr) else patch)
+            yield Choice(form, expr, None if not without and _already_is(site, form, expr) else patch)
 
 
 def _require_precision(site: Site, match: Match, form: Form) -> None:
@@ -154,7 +192,7 @@ def _require_precision(site: Site, match: Match, form: Form) -> None:
 def _already_is(site: Site, form: Form, expr: Expr) -> bool:
     if site.is_held and form.name != "contrib":
         return False
-    spelled_ops = {node.op for node in site.nodes}
+    spelled_ops = {node.op for node in site.nodes} - {*QUANTISE, *DEQUANTISE}
     if not site.is_held and not spelled_ops <= set(ops(expr)):
         return False  # such as Sum, which is lifted as Add
     # Attributes are float32 whatever the tensor's type.

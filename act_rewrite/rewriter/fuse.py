@@ -1,5 +1,6 @@
 """Fold an activation into the layer before it, as one of onnxruntime's fused ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,12 @@ def fuse(site: Site, own: Match, wanted: Match, types: Types, kernels: Kernels) 
         raise Refusal(
             f"onnxruntime has no fused kernel for {', '.join(map(type_name, site.types)) or 'its type'}"
         )
+    if (
+        patch
+        and site.scope.function
+        and any(each.function for each, _ in types.calls_of(site.scope.function))
+    ):
+        raise Refusal("ONNX's checker cannot follow a contrib op in a function that another function calls")
     if patch and (reason := kernels.lack(patch, site.types)):
         raise Refusal(reason)
     return patch
@@ -81,12 +88,12 @@ def _biased_input(site: Site, types: Types) -> tuple[str, ...] | None:
     if site.is_held:
         return site.inputs[:2] if site.root.op in _WITH_BIAS.values() else None
     add = site.scope.producers.get(site.inputs[0])
-    if add is None or add.op != "Add" or len(add.reads) != 2:
+    if site.input_types or add is None or add.op != "Add" or len(add.reads) != 2:
         return None
     for x, bias in (add.inputs, add.inputs[::-1]):
         bias_shape = types.shape(site.scope, bias)
         if site.scope.stored(bias) or (bias_shape and len(bias_shape) == 1 and not site.scope.stored(x)):
-            _require_sole_reader(site, add, site.nodes)
+            _require_sole_reader(site, add, site.own_nodes)
             length = _last_axis(site, x, types)
             if isinstance(length, int) and bias_shape == (length,):
                 return x, bias
@@ -109,10 +116,10 @@ def _layer_before(site: Site, types: Types) -> _Layer | None:
         return _Layer(op, site.inputs, layer_attributes(site.root.attributes)) if op else None
 
     producers = site.scope.producers
-    if (last := producers.get(site.inputs[0])) is None:
+    if site.input_types or len(site.inputs) > 1 or (last := producers.get(site.inputs[0])) is None:
         return None
     if last.op in ("Conv", "Gemm", "MatMul"):
-        _require_sole_reader(site, last, site.nodes)
+        _require_sole_reader(site, last, site.own_nodes)
         return _layer(site, last, None, types)
     layers = [
         node
@@ -123,7 +130,7 @@ def _layer_before(site: Site, types: Types) -> _Layer | None:
         return None
     if last.op != "Add" or layers[0].op == "Gemm":
         raise Refusal(f"a {last.op} node stands between it and the {layers[0].op}")
-    _require_sole_reader(site, last, site.nodes)
+    _require_sole_reader(site, last, site.own_nodes)
     _require_sole_reader(site, layers[0], (last,))
     addend = last.inputs[1 if last.inputs[0] in layers[0].outputs else 0]
     if addend in layers[0].outputs:
@@ -179,7 +186,7 @@ def _fused_layer(layer: _Layer, wanted: Match, operands: list[Expr]) -> Expr:
     )
 
 
-def _require_sole_reader(site: Site, node: Node, readers: tuple[Node, ...]) -> None:
+def _require_sole_reader(site: Site, node: Node, readers: Sequence[Node]) -> None:
     result = node.outputs[0]
     if site.scope.uses[result] > sum(reader.reads.count(result) for reader in readers):
         raise Refusal(f"the result of the {node.op} before it is also used elsewhere")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from act_rewrite.builder import Builder, Value
+from act_rewrite.catalog import COMPOSITES
 from act_rewrite.expr.tree import Expr
 from act_rewrite.lowerings import HOLDERS
 from act_rewrite.model.scope import Node, Scope
@@ -11,7 +12,8 @@ from act_rewrite.model.types import Types
 
 def is_holder(node: Node) -> bool:
     """With no second input, FastGelu is a plain activation."""
-    return node.op in HOLDERS and bool(node.input(0) and node.input(1)) and len(node.outputs) == 1
+    does_more = bool(node.input(1)) or node.op not in COMPOSITES
+    return node.op in HOLDERS and bool(node.input(0)) and does_more and len(node.outputs) == 1
 
 
 def held(scope: Scope, node: Node, types: Types) -> tuple[Expr, Value]:

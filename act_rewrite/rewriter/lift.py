@@ -1,7 +1,7 @@
 """Lift the nodes of a graph into expressions of one input."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +11,9 @@ from onnx import TensorProto
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.expr.tree import Expr, X, along, call, clip, constant
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.model.types import Types
-from act_rewrite.rewriter.scalars import Scalar, Scalars
+from act_rewrite.model.types import FLOATS, Types
+from act_rewrite.rewriter.pairs import Pairs
+from act_rewrite.rewriter.scalars import DEQUANTISE, QUANTISE, Scalar, Scalars
 
 MAX_REGION = 40
 _MAX_CUTS = 10
@@ -47,9 +48,7 @@ _BINARY = {
 }
 _ARITY = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"Where": 3}
 
-_QUANTISING = {
-    f"{domain}{op}Linear" for domain in ("", "com.microsoft.") for op in ("Quantize", "Dequantize")
-}
+_QUANTISING = {*QUANTISE, *DEQUANTISE}
 CONVERSIONS = {"Identity", "Cast", *_QUANTISING}
 """Ops that pass a value on. A region may hold them, and never ends in one."""
 
@@ -76,11 +75,14 @@ class Region:
     """Why `expr` may not be what the nodes compute."""
     cuts: tuple[Node, ...]
     """The inner nodes through which every path from the input passes."""
+    is_quantised: bool = False
+    """Whether Q/DQ pairs stand between its ops. `expr` passes over them."""
 
 
 class Lifter:
     def __init__(self, scope: Scope, types: Types, scalars: Scalars) -> None:
         self._scope, self._types, self._scalars = scope, types, scalars
+        self._pairs = Pairs(scope, types, scalars)
         self._steps: dict[Node, Step | None] = {}
 
     def regions(self, root: Node) -> Iterator[Region]:
@@ -93,7 +95,7 @@ class Lifter:
         cuts: list[Node] = []
         frontier: set[str] = set()
         node: Node | None = root
-        while node and (step := self._step(node)) and len(steps) < MAX_REGION and len(cuts) < _MAX_CUTS:
+        while node and (step := self._step(node)) and _has_room(steps, cuts):
             steps[node] = step
             frontier.discard(node.outputs[0])
             frontier.update(each for each in step.operands if isinstance(each, str))
@@ -105,30 +107,40 @@ class Lifter:
                 cuts.append(node)
 
     def _region(self, steps: dict[Node, Step], input: str, cuts: tuple[Node, ...]) -> Region:
-        values = {input: X}
+        nodes, values = tuple(steps), {input: X}
+        is_quantised = any(node.op in _QUANTISING for node in nodes)
+        if is_quantised and (entrances := self._pairs.entrances(nodes, input)):
+            input, nodes = entrances[-1].outputs[0], tuple(each for each in nodes if each not in entrances)
         for node, step in reversed(steps.items()):
-            operands = (
+            operands = [
                 values[each] if isinstance(each, str) else constant(each.value) for each in step.operands
-            )
-            expr = values[node.outputs[0]] = step.build(*operands)
+            ]
+            expr = values[node.outputs[0]] = operands[0] if node.op in _QUANTISING else step.build(*operands)
         constants = tuple(
             each for step in steps.values() for each in step.operands if isinstance(each, Scalar)
         )
         doubts = [*(step.doubt for step in steps.values()), *(each.doubt for each in constants)]
-        if not self._casts_only_widen(tuple(steps), input):
+        is_quantised = any(node.op in _QUANTISING for node in nodes)
+        if is_quantised:
+            doubts.append(self._pairs.doubt(nodes, input, values))
+        if not self._casts_only_widen(nodes, input):
             doubts.append("it changes float type between its ops")
-        return Region(tuple(steps), input, expr, constants, next(filter(None, doubts), None), cuts)
+        return Region(nodes, input, expr, constants, next(filter(None, doubts), None), cuts, is_quantised)
 
     def _casts_only_widen(self, nodes: tuple[Node, ...], input: str) -> bool:
-        """Exporters run some ops of a 16-bit model in float32 and cast back, which is the same function."""
+        """Exporters run some ops of a 16-bit model in float32, and may or may not cast the result back."""
         casts = [node.outputs[0] for node in nodes if node.op == "Cast"]
         if not casts:
             return True
         start, end, *inner = (
             self._types.element_types(self._scope, each) for each in (input, *nodes[0].outputs, *casts)
         )
-        wide = {TensorProto.FLOAT} if TensorProto.DOUBLE not in start else set()
-        return len(start) == 1 and start == end and all(each and each <= start | wide for each in inner)
+        allowed = start | {TensorProto.FLOAT} if TensorProto.DOUBLE not in start else start
+        return (
+            len(start) == len(end) == 1
+            and start <= FLOATS
+            and all(each and each <= allowed for each in (end, *inner))
+        )
 
     def _step(self, node: Node) -> Step | None:
         if node not in self._steps:
@@ -146,8 +158,7 @@ class Lifter:
                 Step(partial(call, op), operands) if any(isinstance(each, str) for each in operands) else None
             )
         if op in CONVERSIONS:
-            doubt = "it is quantised between its ops" if op in _QUANTISING else None
-            return Step(partial(call, "Identity"), (x,), doubt)
+            return Step(partial(call, "Identity"), (x,))
         if op == "Clip":
             return self._clip(node)
         if op in ("Softmax", "LogSoftmax", "ReduceMax", "ReduceSum"):
@@ -186,6 +197,14 @@ class Lifter:
             return int(axes[0]) if len(axes) == 1 else None
         end = 0 if min(axes) < 0 else self._types.rank(scope, node.inputs[0])
         return int(min(axes)) if end is not None and sorted(axes) == [*range(end - len(axes), end)] else None
+
+
+def _has_room(nodes: Collection[Node], cuts: Collection[Node]) -> bool:
+    """A pair on each edge makes a region three times as large."""
+    if len(nodes) < MAX_REGION and len(cuts) < _MAX_CUTS:
+        return True
+    own_nodes, own_cuts = (sum(node.op not in _QUANTISING for node in each) for each in (nodes, cuts))
+    return own_nodes < MAX_REGION and own_cuts < _MAX_CUTS and len(nodes) < 3 * MAX_REGION
 
 
 def _composite(node: Node) -> Step | None:

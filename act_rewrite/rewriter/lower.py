@@ -1,15 +1,17 @@
-"""The first pass: write each avoided op that is no activation in simpler ops."""
+"""The first pass: write anew each node that is avoided and is no activation, or that a new opset changes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from act_rewrite.builder import Refusal
-from act_rewrite.lowerings import HOLDERS, LOWERINGS, builder_for
+from act_rewrite.builder import Builder, Refusal
+from act_rewrite.catalog.recognise import owner_of
+from act_rewrite.lowerings import HOLDERS, LOWERINGS
+from act_rewrite.lowerings.definitions import builder_for, can_be_lowered, rebuild, why_unfit
 from act_rewrite.lowerings.foresight import Foresight
-from act_rewrite.lowerings.lowering import Lowering
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.versioning import declare_opset
 from act_rewrite.model.walk import callee, function_id
 from act_rewrite.names import Distinct
 from act_rewrite.rewriter.apply import apply
@@ -18,12 +20,31 @@ from act_rewrite.rewriter.patch import Patch
 from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided, Filters
 
 
+@dataclass(frozen=True)
+class Wishes:
+    avoided: Avoided = field(default_factory=Avoided)
+    filters: Filters = field(default_factory=Filters)
+    opset: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Lowered:
     name: str
     op: str
-    lowering: Lowering
     patch: Patch
+
+    @property
+    def is_respelled(self) -> bool:
+        """Whether it is the same op, in the spelling of another opset."""
+        return self.op in (*self.patch.ops, "Constant")
+
+    @property
+    def rounds(self) -> bool:
+        return self.op in LOWERINGS and LOWERINGS[self.op].rounds
+
+    @property
+    def may_compute_in_int8(self) -> bool:
+        return self.op in LOWERINGS and LOWERINGS[self.op].may_compute_in_int8
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +52,7 @@ class Refused:
     name: str
     op: str
     refusal: Refusal
+    blocks_the_opset: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,48 +73,87 @@ class FirstPass:
     tidied: Tidied = field(default_factory=Tidied)
 
     @property
-    def original(self) -> Model:
-        return self.before[0].model
-
-    @property
     def lowered(self) -> list[Lowered]:
         return [each for each in self.outcomes if isinstance(each, Lowered)]
 
+    @property
+    def blockers(self) -> list[Refused]:
+        return [each for each in self.outcomes if isinstance(each, Refused) and each.blocks_the_opset]
 
-def lower(scopes: Sequence[Scope], avoided: Avoided, filters: Filters) -> FirstPass:
-    wanted = {scope: list(_to_lower(scope, avoided)) for scope in scopes} if avoided.names else {}
-    if not any(wanted.values()):
+    @property
+    def moves_the_opset(self) -> bool:
+        return self.before[0].opset != self.after[0].opset
+
+
+def lower(
+    scopes: Sequence[Scope],
+    wishes: Wishes,
+    in_sites: Callable[[], Collection[Node]] = tuple,
+    earlier: Sequence[Scope] = (),
+) -> FirstPass:
+    """`in_sites` are the nodes that go if their activation site is rewritten. It is asked only if need be."""
+    avoided = set(_avoided_nodes(scopes, wishes.avoided, in_sites))
+    if not avoided and wishes.opset is None:
         return FirstPass(scopes, scopes)
-    types = Foresight(scopes)
-    outcomes = list(_outcomes(wanted, types, avoided, filters))
-    if not (patches := [each.patch for each in outcomes if isinstance(each, Lowered)]):
+    types = Foresight(scopes, wishes.opset)
+    outcomes = list(_outcomes(scopes, types, avoided, wishes))
+    patches = [each.patch for each in outcomes if isinstance(each, Lowered)]
+    if not patches and wishes.opset is None:
         return FirstPass(scopes, scopes, outcomes)
-    model = apply(scopes, patches)
-    tidied = tidy(model.proto, types.untrue, unname=EVERY_FOREIGN_OP in avoided.names)
+
+    model: Model = apply(scopes, patches, earlier) if patches else scopes[0].model.copy()
+    if wishes.opset is not None:
+        declare_opset(model.proto, wishes.opset)
+    leaves_onnxruntime = bool(avoided) and EVERY_FOREIGN_OP in wishes.avoided.names
+    tidied = tidy(model.proto, types.untrue, unname=leaves_onnxruntime) if patches else Tidied()
     return FirstPass(scopes, index_scopes(model), outcomes, tidied)
 
 
+def _avoided_nodes(
+    scopes: Sequence[Scope], avoided: Avoided, in_sites: Callable[[], Collection[Node]]
+) -> Iterator[Node]:
+    for scope in scopes if avoided.names else ():
+        for node in _own_nodes(scope):
+            is_avoided = avoided.covers(node.op, is_foreign=not schema(node.op, scope.opset))
+            if is_avoided and can_be_lowered(node.op) and ("." in node.op or node not in in_sites()):
+                yield node
+
+
 def _outcomes(
-    wanted: Mapping[Scope, Sequence[Node]], types: Foresight, avoided: Avoided, filters: Filters
+    scopes: Sequence[Scope], types: Foresight, avoided: set[Node], wishes: Wishes
 ) -> Iterator[Outcome]:
     names = Distinct()
-    for scope, nodes in wanted.items():
-        op = builder_for(scope, types, lambda name: avoided.covers(name, is_foreign=False))
-        for node in nodes:
-            name, lowering = names.of(node.name), LOWERINGS[node.op]
-            if reason := filters.excludes(name):
+    for scope in scopes:
+        op = builder_for(
+            scope, types, lambda name: wishes.avoided.covers(name, is_foreign=False), wishes.opset
+        )
+        for node in _own_nodes(scope):
+            is_unfit = _is_unfit(op, node)
+            if not is_unfit and node not in avoided:
+                continue
+            name = names.of(node.name)
+            if not is_unfit and (reason := wishes.filters.excludes(name)):
                 yield LeftOut(name, node.op, reason)
                 continue
             try:
-                yield Lowered(name, node.op, lowering, Patch(scope, node, lowering.build(op, node)))
+                patch = Patch(scope, node, rebuild(op, node))
             except Refusal as refusal:
-                yield Refused(name, node.op, refusal)
+                yield Refused(name, node.op, refusal, is_unfit)
+            else:
+                if not patch.changes_nothing:
+                    yield Lowered(name, node.op, patch)
 
 
-def _to_lower(scope: Scope, avoided: Avoided) -> Iterator[Node]:
-    """Each after those that it depends on, because later ones share what earlier ones build."""
+def _is_unfit(op: Builder, node: Node) -> bool:
+    """An activation that the new opset lacks is left for the second pass, which chooses its form."""
+    is_activation = node.op in HOLDERS or bool(owner_of(node.op))
+    if op.opset == op.scope.opset or (is_activation and not schema(node.op, op.opset)):
+        return False
+    return why_unfit(op, node) is not None
+
+
+def _own_nodes(scope: Scope) -> Iterator[Node]:
+    """No calls of functions. Each comes after those that it reads from, whose work it may share."""
     functions = set(map(function_id, scope.model.proto.functions))
-    for node in scope.nodes if scope.is_sorted else scope.order:
-        has_lowering = node.op in LOWERINGS and node.op not in HOLDERS and callee(node.proto) not in functions
-        if has_lowering and avoided.covers(node.op, is_foreign=not schema(node.op, scope.opset)):
-            yield node
+    in_order = scope.nodes if scope.is_sorted else scope.order
+    return (node for node in in_order if not functions or callee(node.proto) not in functions)

@@ -42,6 +42,17 @@ class Patch:
         return {name: value for name, value in pairs if name and value}
 
     @property
+    def changes_nothing(self) -> bool:
+        if len(self.steps) != 1 or not all(isinstance(each, Result) for each in self.by_name.values()):
+            return False
+        (step,), old = self.steps, self.root
+        inputs = tuple(each.name if isinstance(each, Named) else each or "" for each in step.inputs)
+        same_attributes = step.attributes == old.attributes and len(step.attributes) == len(
+            old.proto.attribute
+        )
+        return (step.op, inputs, step.count) == (old.op, old.inputs, len(old.outputs)) and same_attributes
+
+    @property
     def spelling(self) -> tuple[object, ...]:
         """Equal for two patches that write the same nodes in the same place."""
         numbers = {each: number for number, each in enumerate(self.values)}

@@ -1,7 +1,7 @@
 """Decide what becomes of each site. A plan is plain data, and making one changes nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from act_rewrite.builder import Refusal
@@ -15,6 +15,7 @@ from act_rewrite.rewriter import forms
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.fuse import FUSIBLE, fuse
 from act_rewrite.rewriter.patch import Patch
+from act_rewrite.rewriter.quantise import error_on, quantised
 from act_rewrite.rewriter.request import Request
 from act_rewrite.rewriter.scales import fold_scales
 from act_rewrite.rewriter.site import Site
@@ -54,11 +55,20 @@ class Rewritten:
     patch: Patch
     is_fused: bool = False
     asked: bool = True
+    error_on_its_grid: float | None = None
+    """With `--qdq`, the largest change for any input that it can get."""
 
     @property
     def error(self) -> float:
-        """The largest change in the site's result."""
+        """The largest change in the site's result, against the function that its nodes stand for."""
+        if self.error_on_its_grid is not None:
+            return self.error_on_its_grid
         return self.site.match.error_of(self.expr) if self.site.match else 0.0
+
+    @property
+    def moves_values(self) -> bool:
+        """Whether its results may change by more than rounding."""
+        return bool(self.error) or self.site.is_quantised
 
 
 Decision: TypeAlias = Kept | Skipped | Rewritten
@@ -80,7 +90,7 @@ class Plan:
 
     @property
     def keeps_functions(self) -> bool:
-        return not any(each.error for each in self.rewritten)
+        return not any(each.moves_values for each in self.rewritten)
 
     @property
     def patches(self) -> list[Patch]:
@@ -132,7 +142,10 @@ def _decide(site: Site, request: Request, types: Types) -> Decision:
     opset = site.scope.opset
     named = request.site_forms.get(site.name) or request.forms.get(site.activation.name)
     avoid = bool(request.avoided.among(ops_of(site), opset))
-    lower = request.portable and not all(schema(node.op, opset) for node in site.nodes)
+    foreign = [node.op for node in site.nodes if not schema(node.op, opset)]
+    lower = bool(foreign) and (
+        request.portable or (request.opset_moved and any("." not in op for op in foreign))
+    )
     asked = bool(named or avoid or lower)
     may_fuse = (
         request.fuse
@@ -153,10 +166,12 @@ def _decide(site: Site, request: Request, types: Types) -> Decision:
             decision = _taking(site, forms.avoiding(site, site.match, request.avoided, types))
         elif lower:
             decision = _taking(site, forms.portable(site, site.match, types))
-        if may_fuse:
+        if request.qdq and isinstance(decision, Rewritten):
+            decision = _with_pairs(decision, site.match, types)
+        elif may_fuse:
             decision = _fused(decision, site.match, request, types)
     except Refusal as refusal:
-        decision = Skipped(site, str(refusal), named)
+        decision = Skipped(site, refusal.in_one_sentence, named)
     if decision.asked and (reason := request.filters.excludes(site.name)):
         return Skipped(site, reason, named)
     return decision
@@ -166,6 +181,17 @@ def _taking(site: Site, choice: forms.Choice) -> Kept | Rewritten:
     return (
         Rewritten(site, choice.form, choice.expr, choice.patch) if choice.patch else Kept(site, choice.form)
     )
+
+
+def _with_pairs(decision: Rewritten, match: Match, types: Types) -> Rewritten:
+    site = decision.site
+    if not site.between or site.is_held:
+        return decision
+    whole = forms.scaled_and_ranked(site, match, decision.expr)
+    if (expr := quantised(whole, *site.between)) is whole:
+        return decision
+    patch = forms.patch_of_whole(site, expr, types)
+    return replace(decision, patch=patch, error_on_its_grid=error_on(expr, match, *site.between))
 
 
 def _fused(decision: Decision, own: Match, request: Request, types: Types) -> Decision:

@@ -22,6 +22,9 @@ class Request:
     kernels: Kernels = field(default_factory=Kernels)
     """What `fuse` may write."""
     fold_scales: bool = False
+    qdq: bool = False
+    opset_moved: bool = False
+    """Whether activations are to be lowered whose op is not standard at the new opset."""
     searching: bool = False
     """Whether every activation is of interest, even one that is left as it is."""
     filters: Filters = field(default_factory=Filters)
@@ -49,6 +52,9 @@ def resolve(
     if selection.fuse and (selection.portable or EVERY_FOREIGN_OP in avoided.names):
         raise UsageError("--fuse writes contrib ops, so it cannot go with --portable or --avoid contrib.")
 
+    if selection.fuse and selection.qdq:
+        raise UsageError("--fuse writes float kernels, so it cannot go with --qdq.")
+
     sites = {site.name: site for site in survey.sites}
     for name in selection.site_forms.keys() - sites.keys():
         raise unknown(name, sites, "site")
@@ -56,7 +62,15 @@ def resolve(
         name: form_named(sites[name].activation, form) for name, form in selection.site_forms.items()
     }
 
-    chose = searching or forms or site_forms or avoided.names or selection.fuse or selection.fold_scales
+    chose = (
+        searching
+        or forms
+        or site_forms
+        or avoided.names
+        or selection.fuse
+        or selection.fold_scales
+        or selection.opset
+    )
     return Request(
         forms=forms,
         site_forms=site_forms,
@@ -65,6 +79,8 @@ def resolve(
         fuse=selection.fuse,
         kernels=kernels,
         fold_scales=selection.fold_scales,
+        qdq=selection.qdq,
+        opset_moved=survey.first_pass.moves_the_opset,
         searching=searching,
         filters=filters_of(selection),
     )

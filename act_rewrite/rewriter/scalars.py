@@ -8,12 +8,22 @@ from onnx import TensorProto
 
 from act_rewrite.expr.evaluate import evaluate
 from act_rewrite.expr.tree import call
+from act_rewrite.model.opsets import CONTRIB
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import FLOATS
 
 _MAX_DEPTH = 8
 _MAX_SPLAT = 4096
 _ARITHMETIC = {"Add": 2, "Sub": 2, "Mul": 2, "Div": 2, "Pow": 2, "Neg": 1, "Sqrt": 1, "Reciprocal": 1}
+
+QUANTISE = ("QuantizeLinear", f"{CONTRIB}.QuantizeLinear")
+DEQUANTISE = ("DequantizeLinear", f"{CONTRIB}.DequantizeLinear")
+_RANGES: dict[int, tuple[float, float]] = {
+    TensorProto.INT8: (-(2**7), 2**7 - 1),
+    TensorProto.UINT8: (0, 2**8 - 1),
+    TensorProto.INT16: (-(2**15), 2**15 - 1),
+    TensorProto.UINT16: (0, 2**16 - 1),
+}
 
 _STEPS: dict[int, float] = {
     TensorProto.BFLOAT16: 2**-7,
@@ -36,6 +46,8 @@ class Scalar:
     """Every type that the number was rounded to on its way here."""
     doubt: str | None = None
     """Why it only looks like a constant."""
+    slack: float = 0
+    """If it is quantised, half a step as a share of its value."""
 
 
 class Scalars:
@@ -56,7 +68,7 @@ class Scalars:
         return self._known.get((owner, name))
 
     def _computed(self, scope: Scope, node: Node, depth: int) -> Scalar | None:
-        if node.op not in (*_ARITHMETIC, "Identity", "Cast", "CastLike", "DequantizeLinear"):
+        if node.op not in (*_ARITHMETIC, "Identity", "Cast", "CastLike", *QUANTISE, *DEQUANTISE):
             return None
         if (first := self.read(scope, node.input(0), depth)) is None or node.op in ("Identity", "CastLike"):
             return first
@@ -68,9 +80,26 @@ class Scalars:
         values = [each.value for each in operands]
         if len(operands) != len(node.reads):
             return None
-        if node.op == "DequantizeLinear" and len(values) > 1:
-            value = (values[0] - sum(values[2:])) * values[1]
-            return replace(first, value=value, doubt="its constants are quantised")
+        doubt = next((each.doubt for each in operands if each.doubt), None)
+        if (
+            node.op in QUANTISE
+            and len(values) > 1
+            and values[1]
+            and math.isfinite(steps := values[0] / values[1])
+        ):
+            integers = min(operands[2].types) if len(values) > 2 else TensorProto.UINT8
+            low, high = _RANGES.get(integers, (math.inf, -math.inf))
+            value = round(steps) + sum(values[2:])
+            return Scalar(value, first.rank, frozenset({integers}), doubt) if low <= value <= high else None
+        if node.op in DEQUANTISE and len(values) > 1 and first.types <= _RANGES.keys() | {TensorProto.INT32}:
+            steps = values[0] - sum(values[2:])
+            return Scalar(
+                float(np.float32(steps * values[1])),
+                first.rank,
+                operands[1].types,
+                doubt,
+                0.5 / abs(steps) if steps else 0,
+            )
         if len(values) != _ARITHMETIC.get(node.op) or not first.types & FLOATS:
             return None
         value = float(evaluate(call(node.op, *values), np.zeros(())))
@@ -80,7 +109,8 @@ class Scalars:
             value,
             max(each.rank for each in operands),
             frozenset().union(*(each.types for each in operands)),
-            next((each.doubt for each in operands if each.doubt), None),
+            doubt,
+            sum(each.slack for each in operands),
         )
 
 
@@ -91,7 +121,10 @@ def _stored(scope: Scope, name: str) -> Scalar | None:
         return None
     doubt = None
     if stored.overridable:
-        doubt = f"'{name}' is also a graph input, so it can be overridden and is not a constant"
+        doubt = (
+            f"'{name}' is also a graph input, so it can be overridden and is not a constant; "
+            "pass --freeze-initializers"
+        )
     elif len(values) > 1:
         doubt = f"the constant '{name}' has {len(values)} elements, so it may change the result's shape"
     return Scalar(values[0], len(stored.tensor.dims), frozenset({stored.tensor.data_type}), doubt)

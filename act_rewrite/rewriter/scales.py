@@ -24,7 +24,7 @@ def fold_scales(survey: Survey, sites: Iterable[Site], avoided: Avoided) -> list
     for site in sites:
         if site.types != {TensorProto.FLOAT} or site.scope.opset < 7 or avoided.covers(_OP, is_foreign=False):
             continue
-        before = [] if site.is_held else list(_before(survey, site))[::-1]
+        before = [] if site.is_held or site.input_types else list(_before(survey, site))[::-1]
         for chain in (before, list(_after(survey, site))):
             if chain and taken.isdisjoint(chain) and (patch := _fold(survey, site, chain)):
                 taken.update(chain)

@@ -57,6 +57,19 @@ SOURCES = {
         lambda x: np.where(x > 0, x, x / 8),
     ),
     "hardtanh": ("a = Min(x, 2.5) y = Max(a, -1.5)", lambda x: np.clip(x, -1.5, 2.5)),
+    "prelu": ("y = PRelu(x, -1.5)", lambda x: np.where(x > 0, x, -1.5 * x)),
+    "elu": (
+        "g = Greater(x, 0) e = Exp(x) m = Sub(e, 1) a = Mul(m, 0.75) y = Where(g, x, a)",
+        lambda x: np.where(x > 0, x, 0.75 * np.expm1(x)),
+    ),
+    "selu": ("y = Selu(x)", lambda x: 1.05070102 * np.where(x > 0, x, 1.67326319 * np.expm1(x))),
+    "celu": (
+        "r = Relu(x) n = Min(x, 0) h = Mul(n, 0.5) e = Exp(h) m = Sub(e, 1) a = Mul(m, 2) y = Add(a, r)",
+        lambda x: np.where(x > 0, x, 2 * np.expm1(x / 2)),
+    ),
+    "thresholded-relu": ("g = Less(1.5, x) y = Where(g, x, 0)", lambda x: x * (x > 1.5)),
+    "shrink": ("y = Shrink<lambd = 1.5, bias = 0.25>(x)", lambda x: (x - np.sign(x) / 4) * (abs(x) > 1.5)),
+    "scaled-tanh": ("y = ScaledTanh<alpha = 1.5, beta = 0.75>(x)", lambda x: 1.5 * np.tanh(0.75 * x)),
     "sigmoid": ("n = Neg(x) e = Exp(n) p = Add(e, 1) y = Reciprocal(p)", sigmoid),
     "tanh": ("y = Tanh(x)", np.tanh),
     "sqrt": ("y = Sqrt(x)", np.sqrt),
@@ -80,11 +93,24 @@ CHANGED = {
     ("sigmoid", "hard"): lambda x: np.clip(x / 6 + 0.5, 0, 1),
     ("tanh", "hard"): lambda x: np.clip(x, -1, 1),
 }
-FIRST_OPSET = {("gelu", "op"): 20, ("silu", "op"): 24, ("hardswish", "op"): 14, ("mish", "op"): 18}
+# Their primitive forms are found as the activations that those are made of.
+FOUND_AS_OPS_ALONE = ("prelu", "scaled-tanh")
+FIRST_OPSET = {("celu", "op"): 12, ("thresholded-relu", "op"): 10} | {
+    ("gelu", "op"): 20,
+    ("silu", "op"): 24,
+    ("hardswish", "op"): 14,
+    ("mish", "op"): 18,
+}
 TOLERANCES = {"float": 2e-6, "double": 1e-7, "float16": 4e-3, "bfloat16": 4e-2}
 
 EVERY_FORM = [
     (name, form) for name, each in ACTIVATIONS.items() for form in form_names(each) if form != "keep"
+]
+
+# The standard's op lacks these types.
+LACKING = {("celu", "op"): ("float16", "double", "bfloat16"), ("shrink", "op"): ("bfloat16",)}
+IN_EVERY_TYPE = [
+    (*each, dtype) for each in EVERY_FORM for dtype in TYPES if dtype not in LACKING.get(each, ())
 ]
 
 
@@ -111,8 +137,7 @@ def points(activation):
     return np.linspace(0.125, 8, 64) if activation in ("sqrt", "log") else np.linspace(-4, 4, 65)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("activation", "form"), EVERY_FORM)
+@pytest.mark.parametrize(("activation", "form", "dtype"), IN_EVERY_TYPE)
 def test_every_form_in_every_float_type(activation, form, dtype):
     """onnxruntime lacks kernels for several types, so ONNX's reference evaluator runs these."""
     nodes, function = SOURCES[activation]
@@ -140,13 +165,13 @@ def test_every_form_on_both_sides_of_each_opset_change(activation, form, opset):
     )
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("activation", "form"), EVERY_FORM)
+@pytest.mark.parametrize(("activation", "form", "dtype"), IN_EVERY_TYPE)
 def test_a_second_run_changes_nothing(activation, form, dtype):
     first = edit(build(SOURCES[activation][0], dtype=dtype, opset=24, ir=12), forms={activation: form})
     second = edit(first.output, forms={activation: form}, allow_missing=True)
     is_swap = any(each.swap for each in ACTIVATIONS[activation].forms if each.name == form)
-    assert [site.status for site in second.sites] == ([] if is_swap else ["unchanged"])
+    is_gone = is_swap or (activation in FOUND_AS_OPS_ALONE and form != "op")
+    assert [site.status for site in second.sites] == ([] if is_gone else ["unchanged"])
     assert onnx.load(second.output) == onnx.load(first.output)
     assert first.sites[0].same_function == ((activation, form) not in CHANGED)
 
@@ -158,6 +183,10 @@ def test_a_second_run_changes_nothing(activation, form, dtype):
         ("silu", "Swish"),
         ("hardsigmoid", "HardSigmoid"),
         ("leaky-relu", "LeakyRelu"),
+        ("elu", "Elu"),
+        ("thresholded-relu", "ThresholdedRelu"),
+        ("shrink", "Shrink"),
+        ("shrink", "Shrink<bias = 0.5>"),
     ],
 )
 def test_each_form_is_recognised_at_the_usual_parameters_too(activation, op):
@@ -170,7 +199,8 @@ def test_each_form_is_recognised_at_the_usual_parameters_too(activation, op):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_exact_leaves_no_composite_op(activation):
-    as_op = edited(build(SOURCES[activation][0], opset=24, ir=12), forms={activation: "op"})
+    form = "keep" if activation == "scaled-tanh" else "op"
+    as_op = edit(build(SOURCES[activation][0], opset=24, ir=12), forms={activation: form}).output
     assert not set(LOWERED_BY_EXACT) & set(ops(edited(as_op, forms={activation: "exact"})))
 
 

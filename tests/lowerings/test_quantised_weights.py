@@ -72,9 +72,7 @@ def test_packed_zero_points_count_beside_g_idx():
 def test_what_matmul_nbits_cannot_become_is_refused():
     inputs, settings = nbits(Dice(0), 64, 6, 32, 4)
     message = refusal("MatMulNBits", inputs, at=20, **settings)
-    assert (
-        "4-bit tensors need opset 21 and the model has 20. Export or convert the model at opset 21" in message
-    )
+    assert "4-bit tensors need opset 21 and the model has 20. Pass --opset 21" in message
     assert "prepacking" in refusal("MatMulNBits", inputs, at=21, **settings, weight_prepacked=1)
     assert "has 192 elements, and its attributes call for 224" in refusal(
         "MatMulNBits", inputs, at=21, **settings | {"N": 7}

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+from onnx.reference import ReferenceEvaluator
 
 import act_rewrite
 from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.lowerings.__main__ import table
-from act_rewrite.model.opsets import foreign_ops
+from act_rewrite.model.opsets import first_opset, foreign_ops
 from tests.helpers import ROOT, edit, ops, save
 from tests.lowerings.oracle import Dice, Fed, assert_close, declare, one_node, outputs_of, refusal
 
@@ -39,17 +39,20 @@ def example_of(lowering):
             name, _, value = word.partition("=")
             attributes[name] = ast.literal_eval(value)
     domain, _, op = lowering.op.rpartition(".")
-    results = max(
-        each.min_output for each in get_all_operator_schema() if (each.domain, each.name) == (domain, op)
-    )
-    results = {"GroupQueryAttention": 3, "EmbedLayerNormalization": 2}.get(op, results)
-    return one_node(op, inputs, results, at=23, domain=domain, **attributes)
+    results = {
+        "GroupQueryAttention": 3,
+        "EmbedLayerNormalization": 2,
+        "QEmbedLayerNormalization": 2,
+        "Unique": 3,
+    }
+    opset = max(23, first_opset(lowering.op) or 0)
+    return one_node(op, inputs, results.get(op, 1), at=opset, domain=domain, **attributes)
 
 
 @pytest.mark.parametrize("op", LOWERINGS)
 def test_each_example_is_lowered_and_agrees_with_the_kernel(op):
     model, feed = example_of(LOWERINGS[op])
-    path = edit(save(model), avoid=op).output
+    path = edit(save(model), avoid=op, opset=23).output
     saved = onnx.load(path)
     actual = outputs_of(saved, feed)
     assert (op in ops(path), foreign_ops(saved)) == (False, {})
@@ -57,10 +60,11 @@ def test_each_example_is_lowered_and_agrees_with_the_kernel(op):
     try:
         expected = outputs_of(model, feed)
     except Exception as error:
-        assert re.search(HAS_NO_CPU_KERNEL, str(error))
-    else:
-        for ours, theirs in zip(actual, expected, strict=True):
-            assert_close(ours, theirs)
+        if re.search(HAS_NO_CPU_KERNEL, str(error)) and "." in op:
+            return  # its family's tests hold it to numpy
+        expected = ReferenceEvaluator(model).run(None, feed)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("op", [each for each in LOWERINGS if "." in each])

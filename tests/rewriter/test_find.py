@@ -192,13 +192,13 @@ def test_the_type_is_found_between_contrib_ops():
 
 
 def test_ops_outside_the_catalog_are_seen():
-    nodes = """a = com.microsoft.ScaledSiLU(x) b = Elu(a) c = com.microsoft.GroupNorm<activation = 1>(b)
+    nodes = """a = com.microsoft.QOrderedGelu(x) b = GRU(a) c = com.microsoft.GroupNorm<activation = 1>(b)
                d = com.microsoft.MoE(c) y = com.microsoft.QLinearSigmoid(d)"""
     result = act_rewrite.inspect(build(nodes))
     assert not result.sites
     assert [op.rpartition(".")[2] for op in result.seen] == [
-        "ScaledSiLU",
-        "Elu",
+        "QOrderedGelu",
+        "GRU",
         "GroupNorm",
         "MoE",
         "QLinearSigmoid",

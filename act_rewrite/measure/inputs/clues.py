@@ -48,12 +48,12 @@ _KEEP_VALUES = {
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 # (op, the input that holds indices) -> the input that holds the table
-_LOOKUPS = {("Gather", 1): 0, ("GatherElements", 1): 0, ("RotaryEmbedding", 3): 1} | {
+_LOOKUPS = {("Gather", 1): 0, ("GatherElements", 1): 0} | {
     (op, each.inputs.index(indices)): each.inputs.index(table)
     for op, each in LOWERINGS.items()
     for indices, table in each.tables.items()
 }
-_MEANINGS = {("Attention", 3): "mask"} | {
+_MEANINGS = {
     (op, each.inputs.index(name)): role for op, each in LOWERINGS.items() for name, role in each.roles.items()
 }
 _LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}

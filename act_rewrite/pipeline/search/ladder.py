@@ -38,7 +38,7 @@ class Ladder:
         self._tried = {self.first.plan.spelling}
         self._starts: dict[Reference, Trial] = {}
         self._leading_trial = self._assess(self.first, reference)
-        self.starts_changed = bool(self.first.plan.patches or survey.first_pass.lowered)
+        self.starts_changed = bool(self.first.plan.patches or survey.is_changed)
         if self.starts_changed:
             latency = race(reference, reference, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
             self.first.label, self.first.time = "as requested", Ratio.of(latency)

@@ -31,29 +31,33 @@ def label(request: Request, start: Request) -> str:
 
 def settings(request: Request, survey: Survey, options: Options) -> dict[str, Any]:
     """The request as the keys of a configuration file."""
-    chosen = {
+    chosen: dict[str, Any] = {
         "set": dict(request.forms),
         "site": dict(request.site_forms),
         "portable": request.portable,
         "avoid": list(options.avoid),
+        "opset": options.opset,
         "fuse": request.fuse,
         "fold-scales": request.fold_scales,
     }
+    modifiers = {"freeze-initializers": options.freeze_initializers, "qdq": options.qdq}
     if not any(chosen.values()):  # selecting nothing would mean --portable
         present = [site.activation.name for site in survey.sites if site.match]
-        return {"set": {present[0]: "keep"}} if present else {"portable": True}
+        chosen = {"set": {present[0]: "keep"}} if present else {"portable": True}
+        return {key: value for key, value in (chosen | modifiers).items() if value}
     filters = {
         "only": list(request.filters.only),
         "skip": list(request.filters.skip),
         "allow-missing": options.allow_missing,
     }
-    return {key: value for key, value in (chosen | filters).items() if value}
+    return {key: value for key, value in (chosen | modifiers | filters).items() if value}
 
 
 def arguments(settings: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
     for key, value in settings.items():
         values = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else value
+        values = [str(value)] if isinstance(value, int) else values
         words += [f"--{key}"] if value is True else [word for each in values for word in (f"--{key}", each)]
     return words
 

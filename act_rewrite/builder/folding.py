@@ -1,0 +1,64 @@
+"""Read small constants, such as axes, that an exporter or a function body computes with several nodes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto
+
+from act_rewrite.builder.values import Named, Result, Value
+
+_FOLDED = {
+    *("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Concat", "Gather", "Slice"),
+    *("Add", "Sub", "Mul", "Neg", "Range", "Shape", "Size"),
+}
+_MOST_ELEMENTS = 64
+_MOST_DEPTH = 8
+
+
+def folded(value: Value, depth: int = 0) -> NDArray[Any] | None:
+    """None if it is not known before the model runs."""
+    if (tensor := value.tensor) is not None:
+        return value.builder.scope.model.array(tensor) if math.prod(tensor.dims) <= _MOST_ELEMENTS else None
+    source = _source(value) if depth < _MOST_DEPTH else None
+    if source is None or source[0].op_type not in _FOLDED or source[0].domain:
+        return None
+    node, inputs, opset = source
+    arrays = {}
+    for name, operand in zip(node.input, inputs, strict=True):
+        if operand:
+            array = _stand_in(operand) if node.op_type in ("Shape", "Size") else folded(operand, depth + 1)
+            if array is None or (node.op_type == "Range" and not _is_short_walk(array)):
+                return None
+            arrays[name] = array
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        return np.asarray(ReferenceEvaluator(node, opsets={"": opset}).run(None, arrays)[0])  # type: ignore[index]
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _source(value: Value) -> tuple[NodeProto, tuple[Value | None, ...], int] | None:
+    """The node that computes it, its operands, and the opset that it is written for."""
+    op = value.builder
+    if isinstance(value, Result):
+        names = [f"input {n}" if each else "" for n, each in enumerate(value.step.inputs)]
+        return value.step.node(names, ["output"]), value.step.inputs, op.opset
+    owner = op.scope.owner(value.name) if isinstance(value, Named) else None
+    if not (isinstance(value, Named) and owner and (node := owner.producers.get(value.name))):
+        return None
+    return node.proto, tuple(op.named(name) if name else None for name in node.inputs), op.scope.opset
+
+
+def _is_short_walk(bound: NDArray[Any]) -> bool:
+    return bound.dtype.kind == "i" and bool(np.all(np.abs(bound) <= _MOST_ELEMENTS))
+
+
+def _stand_in(value: Value) -> NDArray[Any] | None:
+    """An array of its shape that takes no memory."""
+    sizes = [each for each in value.shape or () if isinstance(each, int)]
+    if value.shape is None or len(sizes) < value.rank or math.prod(sizes) >= 2**60:
+        return None
+    return np.broadcast_to(np.int8(0), sizes)

@@ -1,0 +1,85 @@
+"""Write any node anew: a contrib op by its lowering, and a standard op as itself if it can be."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from act_rewrite.builder import Builder, Refusal, Value, formulas
+from act_rewrite.builder.builder import Definition
+from act_rewrite.builder.signatures import why_illegal
+from act_rewrite.catalog import COMPOSITES
+from act_rewrite.expr.tree import X
+from act_rewrite.lowerings import HOLDERS, LOWERINGS
+from act_rewrite.lowerings.bodies import expand, has_body, shorthand_constant
+from act_rewrite.lowerings.callers import attributes_of
+from act_rewrite.lowerings.lowering import for_each_result
+from act_rewrite.lowerings.restating import SILENT_CHANGES, restate
+from act_rewrite.model.opsets import NEWEST_OPSET, schema
+from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.types import Types
+from act_rewrite.model.walk import subgraphs
+
+
+def builder_for(
+    scope: Scope, types: Types, is_avoided: Callable[[str], bool] = lambda _: False, opset: int | None = None
+) -> Builder:
+    return Builder(scope, types, opset=opset, definitions=_definition, is_avoided=is_avoided)
+
+
+def can_be_lowered(op: str) -> bool:
+    return op not in HOLDERS and (op in LOWERINGS or has_body(op))
+
+
+def rebuild(op: Builder, node: Node) -> tuple[Value | None, ...]:
+    """A value for each of the node's results, or None for one that nothing reads."""
+    if not schema(node.op, NEWEST_OPSET) or "." in node.op:
+        return LOWERINGS[node.op].build(op, node)
+    if any(subgraphs(node.proto)):
+        raise Refusal(
+            why_unfit(op, node) or f"{node.op} holds a subgraph, and cannot be written in other ops"
+        )
+
+    def write(inputs: Sequence[Value | None], attributes: dict[str, Any]) -> Sequence[Value | None]:
+        if node.op == "Constant":
+            ((key, value),) = attributes.items()
+            if not key.startswith("value_"):
+                raise Refusal(why_unfit(op, node) or "it is a constant")
+            return [shorthand_constant(op, key, value)]
+        return restate(op, node.op, op.scope.opset, inputs, attributes, len(node.outputs))
+
+    return for_each_result(op, node, write, attributes_of(node, op.scope, op.types))
+
+
+def why_unfit(op: Builder, node: Node) -> str | None:
+    """Why a standard node cannot stay as it is at the builder's opset."""
+    low, high = sorted((op.opset, op.scope.opset))
+    old, new = schema(node.op, op.scope.opset), schema(node.op, op.opset)
+    if "." in node.op or not (old or new) or (old and new and old.since_version == new.since_version):
+        return None
+    if changed := next((each for each in SILENT_CHANGES.get(node.op, ()) if low < each <= high), None):
+        return f"{node.op} changed its meaning in opset {changed}"
+    inputs, outputs = (
+        tuple(op.named(name).types if name else None for name in names)
+        for names in (node.inputs, node.outputs)
+    )
+    settings = tuple((str(each.name), node.attributes.get(each.name)) for each in node.proto.attribute)
+    return why_illegal(node.op, op.opset, inputs, settings, outputs)
+
+
+def _definition(name: str, first: Value | None) -> Definition | None:
+    if name in LOWERINGS and name not in HOLDERS:
+        return LOWERINGS[name].define
+    if name in COMPOSITES and first and first.is_float:
+        return partial(_from_the_catalog, name)
+    return partial(_from_its_body, name) if has_body(name) else None
+
+
+def _from_the_catalog(
+    name: str, op: Builder, inputs: Sequence[Value | None], attributes: dict[str, Any], _: int
+) -> list[Value]:
+    """Its formulas do not overflow, as some of ONNX's function bodies do."""
+    return [formulas.write(op, COMPOSITES[name](X, **attributes).meaning or X, inputs)]
+
+
+def _from_its_body(name: str, op: Builder, *call: Any) -> Sequence[Value | None]:
+    return expand(op, name, *call)

@@ -1,0 +1,128 @@
+"""The standard's own Attention and RotaryEmbedding, which came with opset 23."""
+
+import math
+
+from onnx import TensorProto
+
+from act_rewrite.builder import Builder, Refusal, Size, Value
+from act_rewrite.lowerings.heads import heads_first, join_heads, logits, split_heads
+from act_rewrite.lowerings.lowering import Results, lowers
+from act_rewrite.lowerings.masks import Extent, addend, extent_of
+from act_rewrite.lowerings.rotary import Angles, rotate
+
+
+@lowers(
+    "Attention",
+    "float[2,4,3,8] float[2,2,5,8] float[2,2,5,8] is_causal=1",
+    domain="",
+    roles={"mask": "mask", "past_key": "cache", "past_value": "cache"},
+)
+def attention(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    valid_keys: Value | None = None,
+    *,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float = 0,
+    softcap: float = 0,
+    is_causal: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    softmax_precision: int = 0,
+    qk_matmul_output_mode: int = 0,
+) -> Results:
+    """MatMul, the mask, Softmax and MatMul. A query that may see no key gives zeros."""
+    is_flat = len(query.shape) == 3 if query.shape else bool(q_num_heads)
+    counts = (q_num_heads, kv_num_heads, kv_num_heads)
+    q, k, v = (
+        split_heads(op, x, count) if is_flat else heads_first(op, x.shaped(x.shape or (None,) * 4))
+        for x, count in zip((query, key, value), counts, strict=True)
+    )
+    extent = extent_of(op, q, k, past_key, mask)
+    q, k, v = (heads_first(op, each) for each in (q, k, v))
+    if past_key and past_value:
+        k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
+    heads, groups = op.size(q, 1), op.size(k, 1)
+
+    def regrouped(x: Value, count: Size, width: Size) -> Value:
+        return x if heads == groups else op.Reshape(x, [0, count, -1, width])
+
+    grouped = regrouped(q, groups, op.size(q, 3)).shaped((q.dim(0), k.dim(1), None, q.dim(3)))
+    raw = regrouped(logits(op, grouped, k, scale), heads, extent.total)
+    capped = op.Tanh(raw / softcap) * softcap if softcap > 0 else raw
+    hidden = _hidden(op, extent, valid_keys, left_window_size, 0 if is_causal else right_window_size)
+    bias = _bias(op, extent, mask, hidden)
+    scores = (capped + (bias and bias.cast_like(capped))).shaped((None,) * 4)
+
+    weights = op.Softmax(
+        scores.cast(softmax_precision) if softmax_precision == TensorProto.DOUBLE else scores, axis=3
+    )
+    if bias and (mask or valid_keys or left_window_size >= 0):
+        weights = op.Where(op.Equal(op.ReduceMax(bias, [-1]), -math.inf), 0.0, weights)
+    y = regrouped(regrouped(weights.cast_like(v), groups, extent.total) @ v, heads, op.size(v, 3))
+    y = y.shaped((*(q.dim(axis) for axis in range(3)), v.dim(3))).cast_like(query)
+    shown = (raw, capped, scores, weights)[qk_matmul_output_mode]
+    return join_heads(op, y) if is_flat else y, k, v, shown.cast_like(query)
+
+
+@lowers(
+    "RotaryEmbedding",
+    "float[2,4,3,8] float[9,4] float[9,4] int64[2,3]=2",
+    domain="",
+    tables={"position_ids": "cos"},
+)
+def rotary_embedding(
+    op: Builder,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    """Two products and their sum."""
+    heads = x if x.rank == 4 else split_heads(op, x, num_heads)
+    if not (pairs := rotary_embedding_dim // 2 or cos.fixed(-1) or (heads.fixed(3) or 0) // 2):
+        raise Refusal(f"the width of {cos} is not known", "Declare its shape in the model.")
+    tables = (op.Gather(each, position_ids) if position_ids else each for each in (cos, sin))
+    cos, sin = (op.Unsqueeze(each, [1 if x.rank == 4 else 2]) for each in tables)
+    y = rotate(
+        op, heads, Angles(cos, sin, pairs), heads.fixed(3) if rotary_embedding_dim else 2 * pairs, interleaved
+    )
+    return y if x.rank == 4 else op.Reshape(y, [0, 0, x.fixed(2) or -1]).shaped(x.shape)
+
+
+def _hidden(op: Builder, extent: Extent, valid_keys: Value | None, left: int, right: int) -> Value | None:
+    """The keys that are padding, or further from a query than a window that is not -1."""
+    keys, valid = op.count(extent.total), valid_keys and op.Reshape(valid_keys, [-1, 1, 1, 1])
+    own = op.Unsqueeze(op.count(extent.queries), [1]) + (valid - extent.queries if valid else extent.past)
+    tests = [
+        valid and keys > valid - 1,
+        keys + left < own if left >= 0 else None,
+        keys > own + right if right >= 0 else None,
+    ]
+    hidden = None
+    for each in filter(None, tests):
+        hidden = hidden | each if hidden else each
+    return hidden
+
+
+def _bias(op: Builder, extent: Extent, mask: Value | None, hidden: Value | None) -> Value | None:
+    """A mask that is shorter than the keys hides the rest."""
+    bias = None
+    if mask:
+        bias = addend(op, op.Not(mask), -math.inf) if mask.types == {TensorProto.BOOL} else mask.wide()
+        if (length := op.size(mask, -1)) != extent.total:
+            pads = [0] * (2 * mask.rank - 1) + [extent.total - length]
+            bias = op.Pad(bias, op.vector(pads), op.constant(-math.inf, bias))
+    return (
+        op.Where(hidden, op.constant(-math.inf, bias or TensorProto.FLOAT), bias or 0.0) if hidden else bias
+    )

@@ -1,0 +1,71 @@
+"""Declare another opset, and the IR version that goes with it."""
+
+from collections.abc import Iterator
+
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
+
+from act_rewrite.model.opsets import canonical, standard_opset
+from act_rewrite.model.walk import all_nodes, bodies, tensors
+
+# The IR version that brought each family of element types, by a part of their names.
+_TYPES_FROM = {"FLOAT6": 14, "INT2": 13, "E8M0": 12, "FLOAT4": 11, "INT4": 10, "FLOAT8": 9, "BFLOAT16": 4}
+_INITIALIZERS_NEED_NO_INPUT_FROM = 4
+
+
+def declare_opset(model: ModelProto, opset: int) -> None:
+    """Going up, the IR version rises only if it must. Otherwise it falls as far as it can."""
+    is_up = opset > standard_opset(model)
+    for imports in (model.opset_import, *(each.opset_import for each in model.functions)):
+        for each in imports:
+            if not canonical(each.domain):
+                each.version = opset
+    if all(canonical(each.domain) for each in model.opset_import):
+        model.opset_import.add(domain="", version=opset)
+
+    for_opset = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+    if is_up:
+        if model.ir_version < _INITIALIZERS_NEED_NO_INPUT_FROM:
+            freeze_initializers(model)  # they were constants, and as inputs they would no longer be
+        model.ir_version = max(model.ir_version, for_opset)
+    else:
+        model.ir_version = min(model.ir_version, max(for_opset, *_versions_needed(model)))
+
+
+def freeze_initializers(model: ModelProto) -> int:
+    """Drop from the inputs those that have an initializer, and count them."""
+    stored = {each.name for each in model.graph.initializer}
+    places = [index for index, each in enumerate(model.graph.input) if each.name in stored]
+    for index in reversed(places):
+        del model.graph.input[index]
+    if places:
+        model.ir_version = max(model.ir_version, _INITIALIZERS_NEED_NO_INPUT_FROM)
+    return len(places)
+
+
+def _versions_needed(model: ModelProto) -> Iterator[int]:
+    """Metadata needs none: a reader that is too old for it passes it over."""
+    yield helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    for function in model.functions:
+        yield 10 if function.overload else 9 if function.attribute_proto else 8
+    if model.training_info:
+        yield 7
+    if model.configuration:
+        yield 11
+    element_types = {each.data_type for each in tensors(model)}
+    element_types |= {
+        each.i for node in all_nodes(model) for each in node.attribute if each.name in ("to", "output_dtype")
+    }
+    for body in bodies(model):
+        for value in (*body.input, *body.output, *body.value_info) if isinstance(body, GraphProto) else ():
+            yield from _needed_by(value.type, element_types)
+    names = [name for name, number in TensorProto.DataType.items() if number in element_types]
+    yield from (version for part, version in _TYPES_FROM.items() if any(part in name for name in names))
+
+
+def _needed_by(kind: TypeProto, element_types: set[int]) -> Iterator[int]:
+    """Adds the element types that it meets."""
+    element_types.add(kind.tensor_type.elem_type)
+    if kind.HasField("optional_type") or kind.HasField("sparse_tensor_type"):
+        yield 8
+    if kind.HasField("sequence_type"):
+        yield from _needed_by(kind.sequence_type.elem_type, element_types)

@@ -1,0 +1,29 @@
+"""All that comes before a plan for the activations, in order: freeze, lower and move the opset, survey."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.versioning import freeze_initializers
+from act_rewrite.rewriter.find import Survey, survey
+from act_rewrite.rewriter.lower import FirstPass, Wishes, lower
+
+
+def prepare(scopes: Sequence[Scope], wishes: Wishes, *, freeze: bool = False) -> Survey:
+    original = scopes[0].model
+    if freeze and freeze_initializers((frozen := original.copy()).proto):
+        scopes = index_scopes(frozen)
+
+    @cache
+    def as_it_stands() -> Survey:
+        return survey(original, FirstPass(scopes, scopes))
+
+    @cache
+    def in_sites() -> set[Node]:
+        return {node for site in as_it_stands().sites if site.match for node in site.own_nodes}
+
+    first_pass = lower(scopes, wishes, in_sites)
+    if first_pass.after is scopes:
+        return replace(as_it_stands(), first_pass=first_pass)
+    return survey(original, first_pass)
