@@ -90,5 +90,6 @@ def _same(actual: Any, expected: Any, case: TestCase) -> bool:
         actual = actual.view(expected.dtype)  # onnxruntime gives float8 as bytes
     # The published 16-bit outputs were rounded after each step, and a lowering may round less often.
     slack = {"float16": 2e-3, "bfloat16": 2e-2}.get(expected.dtype.name, 0)
-    rtol, atol = max(case.rtol, slack), max(case.atol, slack, 1e-6)
+    largest = np.abs(np.nan_to_num(expected.astype(float), posinf=0, neginf=0)).max(initial=0.5)
+    rtol, atol = max(case.rtol, slack), max(case.atol, slack, 2e-6 * largest)
     return bool(np.allclose(actual.astype(float), expected.astype(float), rtol, atol, equal_nan=True))

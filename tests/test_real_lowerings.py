@@ -1,13 +1,14 @@
-"""The outputs of onnxruntime's optimiser and quantiser, lowered, and then run by other runtimes."""
+"""Real models lowered, taken to other opsets, and run by other runtimes."""
 
 from functools import partial
 
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_static
 
 from samples.real_models import SENTENCES, fetch, tokenised
-from tests.helpers import edited, report
+from tests.helpers import edited, found, measured, report
 from tests.lowerings.decoder import decoder, greedy
 from tests.lowerings.oracle import outputs_of
 
@@ -63,3 +64,28 @@ def test_optimised_minilm_agrees_elsewhere_on_a_padded_sentence(runtime):
 def test_a_decoder_generates_the_same_tokens_elsewhere(runtime):
     path = edited(model := decoder(), avoid="contrib")
     assert greedy(partial(runtime, path)) == greedy(partial(outputs_of, model))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17, 21])
+@pytest.mark.parametrize("name", ["magika", "silero-vad", "ocr-recogniser", "minilm-int8"])
+def test_a_model_goes_to_another_opset_with_drift_at_rounding_level(name, opset):
+    result = measured(fetch(name), opset=opset, samples=2, output="out.onnx")
+    assert (result.verdict, max(each.rel_l2 for each in result.drift.outputs) < 1e-5) == ("pass", True)
+    onnx.checker.check_model("out.onnx", full_check=True)
+
+
+def test_minilm_goes_up_to_the_gelu_op_and_down_again():
+    up = measured(fetch("minilm"), opset=20, gelu="op", output="up.onnx")
+    down = measured(up.output, opset=11, output="down.onnx")
+    assert [(each.verdict, each.sites[0].form) for each in (up, down)] == [("pass", "op"), ("pass", "erf")]
+    onnx.checker.check_model("down.onnx", full_check=True)
+
+
+def test_the_gelus_of_a_statically_quantised_minilm_are_found_and_stay_quantised():
+    class Sentences:
+        get_next = iter([*map(tokenised, SENTENCES), None]).__next__
+
+    quantize_static(fetch("minilm"), "qdq.onnx", Sentences())
+    result = measured("qdq.onnx", avoid="Erf", qdq=True)
+    assert (found("qdq.onnx").count("gelu"), result.verdict) == (6, "pass")
+    assert [(each.status, each.formula_error < 0.05) for each in result.sites] == [("rewritten", True)] * 6

@@ -237,6 +237,14 @@ def _hamming_window(op: Builder, name: str, size: Value, **attributes: Any) -> _
     return op.node(name, size, **attributes)
 
 
+def _attention(
+    op: Builder, name: str, *operands: Value | None, outputs: int = 1, **attributes: Any
+) -> _Results:
+    if op.opset < 24 <= op.scope.opset and any(operands[3:4]):
+        raise too_old("its mask may be shorter than its keys, which needs opset 24", 24)
+    return op.node(name, *operands, outputs=outputs, **attributes)
+
+
 def _mean_variance(op: Builder, name: str, x: Value, **attributes: Any) -> _Results:
     if op.opset < 29 <= op.scope.opset:  # older kernels divide by a variance of 0
         raise too_old("MeanVarianceNormalization takes an epsilon from opset 29", 29)
@@ -274,6 +282,7 @@ DIALECTS: dict[str, Callable[..., _Results]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantisation),
+    "Attention": _attention,
     "Cast": _cast,
     "Clip": _clip,
     "Concat": _concat,
@@ -293,4 +302,4 @@ DIALECTS: dict[str, Callable[..., _Results]] = {
     "Split": _split,
     "Transpose": _transpose,
 }
-TAKE_A_COUNT_OF_RESULTS = {"AveragePool", "LpPool", "MaxPool", "Dropout"}
+TAKE_A_COUNT_OF_RESULTS = {"Attention", "AveragePool", "LpPool", "MaxPool", "Dropout"}

@@ -25,7 +25,11 @@ _VALUES: dict[tuple[str, str], range] = {
     ("Pad", "wrap"): range(19, 99),
     ("Resize", "half_pixel_symmetric"): range(19, 99),
     ("Resize", "tf_half_pixel_for_nn"): range(11, 13),
-    **{(op, value): range(18, 99) for op in ("ScatterElements", "ScatterND") for value in ("max", "min")},
+    **{
+        (op, value): range(first, 99)
+        for op in ("ScatterElements", "ScatterND")
+        for value, first in (("max", 18), ("min", 18), ("mean", 29))
+    },
 }
 
 
@@ -92,6 +96,9 @@ def why_illegal(
         return f"{op} cannot broadcast below opset {_BROADCASTS_FROM[op]} and the model has {opset}"
     if not definition.min_input <= len(inputs) <= definition.max_input:
         return f"{op} does not take {len(inputs)} inputs at opset {opset}"
+    for formal, types in zip(definition.inputs, inputs, strict=False):
+        if types is None and formal.option == defs.OpSchema.FormalParameterOption.Single:
+            return f"{op} needs its input {formal.name} at opset {opset}"
     if len(outputs) > definition.max_output:
         return f"{op} does not give {len(outputs)} results at opset {opset}"
     for name, value in settings:

@@ -37,6 +37,7 @@ SILENT_CHANGES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13,)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (13,)),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), (22,)),
+    "Attention": (24,),
     "Cast": (24,),
     "CastLike": (24,),
     "DFT": (20,),

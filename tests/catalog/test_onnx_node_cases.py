@@ -20,7 +20,7 @@ def cases():
         warnings.simplefilter("ignore")
         for op in LOWERED_BY_EXACT + PRIMITIVE:
             importlib.import_module(f"{node.__name__}.{op.lower()}")
-    return node._NodeTestCases
+    return list(node._NodeTestCases)
 
 
 CASES = cases()
