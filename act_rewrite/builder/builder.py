@@ -109,7 +109,7 @@ class Builder:
             widest = TensorProto.DOUBLE if TensorProto.DOUBLE in like.types else TensorProto.FLOAT
             return self.CastLike(self.constant(values, widest), like)
         element_type = min(like.types) if isinstance(like, Value) else like
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             array = np.asarray(values).astype(helper.tensor_dtype_to_np_dtype(element_type))
         literal = Literal(self, frozenset({element_type}), array)
         value: Value = self._made.setdefault(literal.contents, literal)

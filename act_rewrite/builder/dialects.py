@@ -86,7 +86,8 @@ def _slice(op: Builder, name: str, x: Value, *operands: _Vector | None) -> _Resu
         axes = tuple(_axis(op, x, each) for each in numbers(axes, "axes", 10))
     if op.opset >= 10 or steps or not (starts and ends and axes):
         return op.node(name, x, starts, ends, axes, steps)
-    return op.node(name, x, starts=numbers(starts, "bounds", 10), ends=numbers(ends, "bounds", 10), axes=axes)
+    bounds = {"starts": starts, "ends": ends, "axes": axes}
+    return op.node(name, x, **{key: numbers(each, key, 10) for key, each in bounds.items()})
 
 
 def _shape(op: Builder, name: str, x: Value, *, start: int = 0, end: int | None = None) -> _Results:

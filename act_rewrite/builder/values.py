@@ -232,13 +232,13 @@ class Result(Value):
 def needed_for(results: Iterable[Value | None]) -> list[Value]:
     """Every value from which the results are computed, operands first."""
     found: dict[Value, None] = {}
-
-    def visit(value: Value | None) -> None:
-        if value is not None and value not in found:
-            for each in value.step.inputs if isinstance(value, Result) else ():
-                visit(each)
+    waiting = [(each, False) for each in reversed(list(results))]
+    while waiting:
+        value, has_its_operands = waiting.pop()
+        if value is None or value in found:
+            continue
+        if has_its_operands or not isinstance(value, Result):
             found[value] = None
-
-    for result in results:
-        visit(result)
+        else:
+            waiting += [(value, True), *((each, False) for each in reversed(value.step.inputs))]
     return list(found)

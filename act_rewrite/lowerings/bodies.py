@@ -10,11 +10,12 @@ from act_rewrite.builder.values import Step
 from act_rewrite.lowerings.callers import carried
 from act_rewrite.lowerings.restating import default_of, restate
 from act_rewrite.model.opsets import NEWEST_OPSET, schema, versions
+from act_rewrite.model.types import INFERENCE_ERRORS
 from act_rewrite.model.walk import subgraphs
 
 
 def has_body(name: str) -> bool:
-    definition: Any = schema(name, NEWEST_OPSET)
+    definition: Any = None if "." in name else schema(name, NEWEST_OPSET)
     return bool(definition and (definition.has_function or definition.has_context_dependent_function))
 
 
@@ -69,7 +70,7 @@ def _body(
             node.SerializeToString(),
             [each.SerializeToString() for each in types],
         )
-    except (RuntimeError, IndexError, ValueError) as error:
+    except INFERENCE_ERRORS as error:
         raise Refusal(f"ONNX has no definition of {name} with these attributes") from error
     if not body:
         raise Refusal(f"ONNX has no definition of {name} with these attributes")

@@ -13,6 +13,8 @@ from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.types import Shape, Types
 from act_rewrite.model.walk import callee, function_id, subgraphs
 
+_DEEPEST_CALL = 32
+
 _Facts = dict[tuple[Scope, str], Fact]
 
 
@@ -27,7 +29,8 @@ class Foresight(Types):
         """The values that are not what the model declares, each with the number of its scope."""
         self._facts: _Facts = {}
         self._of_every_call: _Facts = {}
-        self._results: dict[tuple[Scope, tuple[Fact, ...]], list[Fact] | None] = {}
+        self._results: dict[tuple[Scope, tuple[Fact, ...]], list[Fact]] = {}
+        self._calling: list[Scope] = []
         self._follow(scopes[0])
         self._facts |= self._of_every_call
 
@@ -91,13 +94,14 @@ class Foresight(Types):
         return [self._fact(scope, node.input(0))] if owner_of(node.op) and node.input(0) else ()
 
     def _call(self, function: Scope, inputs: tuple[Fact, ...]) -> Sequence[Fact]:
-        if None in (found for (called, _), found in self._results.items() if called is function):
-            return ()  # it calls itself
+        if function in self._calling or len(self._calling) > _DEEPEST_CALL:
+            return ()
         if (function, inputs) not in self._results:
-            self._results[function, inputs] = None
+            self._calling.append(function)
             results = self._follow(function, inputs)
+            self._calling.pop()
             self._results[function, inputs] = [_without_own_names(each, inputs) for each in results]
-        return self._results[function, inputs] or ()
+        return self._results[function, inputs]
 
     @cached_property
     def _functions(self) -> dict[tuple[str, str, str], Scope]:

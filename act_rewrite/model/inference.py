@@ -59,11 +59,11 @@ def infer_node(node: NodeProto, opset: int, inputs: Mapping[str, Fact]) -> dict[
     definition = schema(op_name(node), opset)
     if definition is None or not all(each.types for each in inputs.values()):
         return {}
-    types = {
-        name: helper.make_tensor_type_proto(min(each.types), each.shape) for name, each in inputs.items()
-    }
     tensors = {name: each.tensor for name, each in inputs.items() if each.tensor and _is_small(each.tensor)}
     try:
+        types = {
+            name: helper.make_tensor_type_proto(min(each.types), each.shape) for name, each in inputs.items()
+        }
         results = shape_inference.infer_node_outputs(definition, node, types, tensors)
     except INFERENCE_ERRORS:
         return {}

@@ -50,6 +50,8 @@ def shape_of(tensor: TypeProto.Tensor) -> Shape | None:
 
 
 def type_name(element_type: int) -> str:
+    if element_type not in helper.get_all_tensor_dtypes():
+        return f"type {element_type}"
     return str(helper.tensor_dtype_to_np_dtype(element_type))
 
 

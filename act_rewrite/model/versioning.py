@@ -22,7 +22,7 @@ def declare_opset(model: ModelProto, opset: int) -> None:
     if all(canonical(each.domain) for each in model.opset_import):
         model.opset_import.add(domain="", version=opset)
 
-    for_opset = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+    for_opset = _first_with("ai.onnx", opset)
     if is_up:
         if model.ir_version < _INITIALIZERS_NEED_NO_INPUT_FROM:
             freeze_initializers(model)  # they were constants, and as inputs they would no longer be
@@ -42,9 +42,15 @@ def freeze_initializers(model: ModelProto) -> int:
     return len(places)
 
 
+def _first_with(domain: str, opset: int) -> int:
+    """The IR version of the first ONNX release with that opset. Some had no release of their own."""
+    released = helper.OP_SET_ID_VERSION_MAP.items()
+    return min((ir for (name, version), ir in released if name == domain and version >= opset), default=0)
+
+
 def _versions_needed(model: ModelProto) -> Iterator[int]:
     """Metadata needs none: a reader that is too old for it passes it over."""
-    yield helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    yield from (_first_with(each.domain, each.version) for each in model.opset_import)
     for function in model.functions:
         yield 10 if function.overload else 9 if function.attribute_proto else 8
     if model.training_info:

@@ -71,3 +71,7 @@ def test_an_op_that_must_stay_is_named_with_its_node(nodes, words):
 def test_an_exponent_of_higher_rank_still_raises_that_of_the_result():
     model = build("y = Pow(x, two)", "(float[N] x) => (float[1, N] y)", two=[[2]])
     assert run(edited(model, avoid="Pow")).tolist() == [[9, 1, 0, 1, 9]]
+
+
+def test_a_sum_of_very_many_needs_no_recursion():
+    assert ops(edit(build(f"y = Sum({', '.join(['x'] * 3000)})"), avoid="Sum").output) == {"Add": 2999}

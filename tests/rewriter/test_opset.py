@@ -269,3 +269,10 @@ def test_going_up_a_right_conversion_passes_in_a_chaotic_model_and_a_wrong_one_f
     monkeypatch.setattr(restating, "together_from", lambda op, name, x, axis: op.call(name, x, axis=axis)[0])
     result = measured(model, opset=18, forms={"sigmoid": "tanh"})
     assert (result.verdict, result.drift.sensitivity.site) == ("fail", "the change of opset")
+
+
+def test_training_graphs_are_not_left_at_the_old_opset():
+    model = onnx.load(build("y = Sin(x)"))
+    model.training_info.add()
+    with pytest.raises(act_rewrite.UsageError, match="training graphs"):
+        edit(save(model), opset=13)
