@@ -86,8 +86,8 @@ def _slice(op: Builder, name: str, x: Value, *operands: _Vector | None) -> _Resu
         axes = tuple(_axis(op, x, each) for each in numbers(axes, "axes", 10))
     if op.opset >= 10 or steps or not (starts and ends and axes):
         return op.node(name, x, starts, ends, axes, steps)
-    bounds = {"starts": starts, "ends": ends, "axes": axes}
-    return op.node(name, x, **{key: numbers(each, key, 10) for key, each in bounds.items()})
+    starts, ends, axes = (numbers(each, "bounds", 10) for each in (starts, ends, axes))
+    return op.node(name, x, starts=starts, ends=ends, axes=axes)
 
 
 def _shape(op: Builder, name: str, x: Value, *, start: int = 0, end: int | None = None) -> _Results:
