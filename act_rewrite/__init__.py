@@ -36,9 +36,9 @@ def rewrite(model: AnyPath, options: Options | None = None, *, progress: Progres
     return start.rewrite(Path(model), options or Options(), progress, Footprint())
 
 
-def inspect(model: AnyPath) -> Result:
-    """List a model's activation sites and non-standard ops. Nothing is run or written."""
-    return start.inspect(Path(model), Footprint())
+def inspect(model: AnyPath, options: CompareOptions | None = None) -> Result:
+    """List a model's activation sites and non-standard ops. Nothing is written, and only a target is run."""
+    return start.inspect(Path(model), options or CompareOptions(), silent, Footprint())
 
 
 def compare(

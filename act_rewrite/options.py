@@ -66,7 +66,7 @@ class InputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """How onnxruntime runs the models."""
+    """How a runtime runs the models."""
 
     device: str = "auto"
     provider: str | None = None
@@ -82,6 +82,15 @@ class RunOptions:
         values = {each.name: getattr(self, each.name) for each in fields(RunOptions)}
         values["provider_options"] = dict(self.provider_options)
         return RunOptions(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    """The runtime that the model is meant for."""
+
+    target: AnyPath | None = None
+    """A name, or a TOML file."""
+    allow_fallback: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +121,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions(InputOptions, RunOptions, Limits):
+class CompareOptions(InputOptions, RunOptions, TargetOptions, Limits):
     """The options of `compare`."""
 
     def __post_init__(self) -> None:

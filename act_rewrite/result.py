@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 Verdict: TypeAlias = Literal["pass", "fail", "inconclusive", "unchecked"]
 Status: TypeAlias = Literal["rewritten", "unchanged", "skipped"]
 Speed: TypeAlias = Literal["faster", "slower", "same"]
+Cause: TypeAlias = Literal["refused", "crash", "cpu", "wrong"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,43 @@ class Conversion:
     """How many nodes of each op took the new opset's spelling."""
     nearest_opset: int | None = None
     """If that opset cannot express the model, the nearest that can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetNode:
+    """A node that a target refuses, crashes on, leaves to the CPU or computes wrongly."""
+
+    name: str
+    op: str
+    cause: Cause
+    reason: str
+    remedy: str | None = None
+    """What takes its place, if anything can."""
+    obstacle: str | None = None
+    """Why it stays."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetReport:
+    name: str
+    version: str | None = None
+    run: bool = False
+    source: str | None = None
+    """For a target that is not run, where its list of ops comes from."""
+    emulated: bool = False
+    bits: int = 32
+    original_runs: bool | None = None
+    refused: Sequence[TargetNode] = ()
+    """In the original."""
+    blocking: Sequence[TargetNode] = ()
+    on_cpu: Sequence[TargetNode] = ()
+    """These two are in the new model."""
+    partitions: int | None = None
+    fixed_sizes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    tidied: Sequence[str] = ()
+    """What was changed that is no computation."""
+    milliseconds: float | None = None
+    """The new model's time, where the original does not run to be compared with it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +305,7 @@ class Result:
     sites: Sequence[SiteReport] = ()
     lowerings: Sequence[LoweringReport] = ()
     conversion: Conversion | None = None
+    target: TargetReport | None = None
     folded_scales: int = 0
     remaining: Mapping[str, int] = field(default_factory=dict)
     seen: Mapping[str, int] = field(default_factory=dict)

@@ -35,6 +35,10 @@ class Form:
     """Whether `exact` prefers it to an earlier form of the same function."""
     alias: str | None = None
 
+    @property
+    def needs_retraining(self) -> bool:
+        return self.caution == RETRAIN
+
 
 @dataclass(frozen=True, eq=False)
 class Activation:

@@ -25,6 +25,7 @@ _EXAMPLES = """\b
 Examples:
   act-rewrite model.onnx                    lower contrib activations exactly
   act-rewrite model.onnx --gelu=tanh --max-rel-l2 2e-3 --inputs real.npz
+  act-rewrite model.onnx --target tract     rewrite for that runtime, and check it there
   act-rewrite model.onnx --avoid Erf,HardSwish -o for-npu.onnx
   act-rewrite model.onnx --auto             keep whatever is faster
   act-rewrite compare old.onnx new.onnx --device gpu --max-slowdown 1.05
@@ -119,12 +120,18 @@ def rewrite(context: click.Context, /, model: Path, **_: Any) -> None:
     context.exit(result.exit_code)
 
 
-@main.command(cls=_Command, groups={"Reports": flags.REPORTS})
+@main.command(cls=_Command, groups=flags.INSPECT)
 @click.argument("model", type=flags.PATH)
-def inspect(model: Path, **settings: Any) -> None:
-    """List activation sites and non-standard ops. Runs nothing."""
+@click.pass_context
+def inspect(context: click.Context, /, model: Path, **_: Any) -> None:
+    """List activation sites and non-standard ops, and what a target refuses."""
+    settings = config.as_typed(context)
     delivery = Delivery.taken_from(settings)
-    delivery.deliver(start.inspect(model, delivery.footprint))
+    options = CompareOptions(**settings)
+    with showing_progress(delivery.quiet or options.target is None) as progress:
+        result = start.inspect(model, options, progress, delivery.footprint)
+    delivery.deliver(result)
+    context.exit(result.exit_code)
 
 
 @main.command(cls=_Command, groups=flags.COMPARE)

@@ -14,6 +14,7 @@ from act_rewrite.cli.values import Assignment
 from act_rewrite.errors import UsageError
 from act_rewrite.files import Footprint
 from act_rewrite.names import choose, fold
+from act_rewrite.targets import file_of
 
 Settings = dict[str, Any]
 
@@ -33,25 +34,30 @@ _DISPLACES = {
     "ranges": ("inputs",),
     "device": ("provider", "provider_options"),
     "provider": ("device",),
+    "target": ("device", "provider", "fuse"),
     "quiet": ("verbose",),
     "verbose": ("quiet",),
     "fuse": ("portable",),
     "portable": ("fuse",),
 }
-_NEED_A_RUN = {*(each.name for each in flags.GATE), "auto", "trace", "save_inputs"}
+_NEED_A_RUN = {*(each.name for each in flags.GATE), "auto", "trace", "save_inputs", "target"}
 _NEED_TIMING = {"max_slowdown", "auto"}
 _DISPLACES_WHEN_OFF = {"latency": ("max_slowdown", "auto"), "verify": ("auto", "trace", "save_inputs")}
 
 
+def as_typed(context: click.Context) -> Settings:
+    return _settings(
+        (each, context.params[str(each.name)])
+        for each in context.command.params
+        if each in _KEYS.values()
+        and context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
+    )
+
+
 def gather(context: click.Context) -> Settings:
     """The options that were given at all. Flags win, and NAME=VALUE options are merged name by name."""
-    options = [each for each in context.command.params if each in _KEYS.values()]
-    typed = _settings(
-        (each, context.params[str(each.name)])
-        for each in options
-        if context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
-    )
-    stored = _settings(pair for pair in _read(context) if pair[0] in options)
+    typed = as_typed(context)
+    stored = _settings(pair for pair in _read(context) if pair[0] in context.command.params)
     for switch, needing in (("verify", _NEED_A_RUN), ("latency", _NEED_TIMING)):
         if not needing.isdisjoint(typed):
             stored.pop(switch, None)
@@ -132,7 +138,7 @@ def _convert(context: click.Context, key: str, value: Any, folder: Path) -> Any:
         converted = [option.type(str(each), option, context) for each in items]
     except click.BadParameter as error:
         raise UsageError(f"'{key}': {error.message}") from error
-    if isinstance(option.type, click.Path):
+    if isinstance(option.type, click.Path) or (key == "target" and file_of(converted[0])):
         converted = [option.type(_starting_from(folder, each), option, context) for each in converted]
     return tuple(converted) if option.multiple else converted[0]
 

@@ -32,6 +32,9 @@ _NEVER_QUIET = {
     "unexercised",
     "worst-sample",
     "other-samples",
+    "target-not-run",
+    "fixed-sizes",
+    "emulator",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from act_rewrite import targets
 from act_rewrite.cli import values
 from act_rewrite.cli.values import Assignment, Setting, completing
 from act_rewrite.options import DEVICES, OPT_LEVELS, Options
@@ -80,6 +81,16 @@ SELECTION = [
     _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
     _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
 ]
+TARGET = [
+    _flag(
+        "--target",
+        "The runtime that the model is meant for: tract, opencv, openvino or qnn, which are run; "
+        "tensorrt-8, tensorrt-10, dla, rknn, coreml or FILE.toml, which are lists of ops.",
+        metavar="NAME",
+        shell_complete=completing(targets.names),
+    ),
+    _switch("--allow-fallback", "Pass although the target leaves nodes to the CPU."),
+]
 OUTPUT = [
     _flag(
         "-o --output",
@@ -114,7 +125,11 @@ RUNNING = [
         shell_complete=completing(lambda: DEVICES),
     ),
     _flag("--provider", "Any other onnxruntime execution provider.", metavar="NAME"),
-    _flag("--provider-option provider_options", "An option for the provider.", type=Setting("KEY=VALUE")),
+    _flag(
+        "--provider-option provider_options",
+        "An option for the provider or the target.",
+        type=Setting("KEY=VALUE"),
+    ),
     _flag("--threads", "Threads for each op. [default: onnxruntime's]", type=int, metavar="N"),
     _flag(
         "--opt-level",
@@ -170,6 +185,7 @@ CONFIGURATION = [_path("--config", "A TOML file of options. [default: [tool.act-
 
 REWRITE = {
     "What to rewrite": SELECTION,
+    "Target": TARGET,
     "Output": OUTPUT,
     "Inputs": INPUTS,
     "Running": RUNNING + VERIFYING,
@@ -177,7 +193,13 @@ REWRITE = {
     "Reports": REPORTS,
     "Configuration": CONFIGURATION,
 }
+INSPECT = {
+    "Target": TARGET[:1] + [each for each in RUNNING if each.name in ("provider_options", "timeout")],
+    "Inputs, for a target that is run": [each for each in INPUTS if each.name != "save_inputs"],
+    "Reports": REPORTS,
+}
 COMPARE = {
+    "Target": TARGET,
     "Inputs": INPUTS,
     "Running": RUNNING,
     "Gate": GATE,

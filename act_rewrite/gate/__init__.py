@@ -40,6 +40,12 @@ def judge(
         yield Notice("no-limit", f"{message} Set one with --max-rel-l2.")
 
 
+def passes(outputs: Sequence[OutputDrift], limits: Limits, self_check: SelfCheck | None) -> bool:
+    return all(
+        each.outcome == "pass" for each in judge(outputs, limits, self_check) if isinstance(each, Check)
+    )
+
+
 def without_limits(outputs: Sequence[OutputDrift], limits: Limits) -> list[OutputDrift]:
     """The outputs that have figures, and no limit on any of them."""
     return [each for each in outputs if each.max_abs is not None and not limits_for(each, limits)]

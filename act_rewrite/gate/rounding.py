@@ -1,11 +1,12 @@
 """The self-check: an output with no limit of its own may drift by what rounding causes, and no more."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from act_rewrite.gate.wording import naming
+from act_rewrite.gate.wording import naming, rounded_up
 from act_rewrite.result import Check, Notice, OutputDrift, Sensitivity
 
 ROUNDING = 1e-3
@@ -25,12 +26,18 @@ class SelfCheck:
     keeps_functions: bool = True
     """False if the search chose approximations, which only outputs with a limit may show."""
     sensitivity: Sensitivity | None = None
+    target: str | None = None
+    """Whose rounding it is, if not that of the model's own types."""
 
     def allowance(self, output: OutputDrift) -> float:
         return TIES if output.discrete else self.rounding
 
     def covers(self, output: OutputDrift) -> bool:
         return output.departure <= self.allowance(output)
+
+    def is_rounding(self, output: OutputDrift) -> bool:
+        """Whether it is covered, and also has the shape and the NaNs and infinities that it should."""
+        return self.covers(output) and not (output.mismatch or output.new_nonfinite or output.lost_nonfinite)
 
 
 def local_rounding(types: frozenset[int]) -> float:
@@ -76,7 +83,13 @@ def _check_output(output: OutputDrift, check: SelfCheck) -> Check:
         return Check("self-check", name, "pass", f"{stated}, which is near the model's noise floor.")
 
     message = f"{stated}, most on sample {output.worst['departure'].sample}. "
-    if not check.keeps_functions:
+    if check.target:
+        message += (
+            f"With no limit, that is past rounding for {check.target}, which is {check.allowance(output):g}."
+        )
+        if output.rel_l2 is not None and math.isfinite(output.rel_l2):
+            message += f" --max-rel-l2 {rounded_up(output.rel_l2)} would pass."
+    elif not check.keeps_functions:
         message += "It has no limit, so --auto has to keep it within rounding."
     elif floor := _floor_of(check, output):
         message += f"No site changed its function, and from rounding alone the original {_drift(floor)}."

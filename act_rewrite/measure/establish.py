@@ -17,12 +17,14 @@ from act_rewrite.runtimes.protocol import Refused
 _GUESSING_SECONDS = 60
 
 
-def establish(runner: Runner, model: Model, options: InputOptions, label: str) -> Reference:
+def establish(
+    runner: Runner, model: Model, options: InputOptions, label: str, *, padded: bool = False
+) -> Reference:
     if options.inputs is not None:
         samples = read_samples(Path(options.inputs), inputs_of(model.proto.graph), options.samples)
         return record(runner, model, samples, label)
 
-    generator = Generator(model, options)
+    generator = Generator(model, options, padded=padded)
     recipes = generator.recipes()
     drawer = Drawer(runner, model, generator, label)
     failures: list[tuple[Recipe, str]] = []

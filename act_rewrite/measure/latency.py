@@ -85,6 +85,11 @@ class Race:
         )
 
 
+def alone(timer: Timer) -> float:
+    """The median seconds of one thing, for which there is nothing to compare."""
+    return Race(timer, timer).run(BUDGET_SECONDS / 3).rewritten_ms / 1e3
+
+
 def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The median between the bounds of the sign test, which assumes no particular distribution."""
     ordered, count = sorted(values), len(values)

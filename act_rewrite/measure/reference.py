@@ -67,22 +67,31 @@ def try_model(
 ) -> Trial:
     """`runner` need not be the reference's."""
     feed, samples = Feeder(reference.model, model), reference.samples
-    ours, theirs = ([each.name for each in one.proto.graph.output] for one in (reference.model, model))
-    our_name = renaming(theirs, ours)
     comparison = Comparison(layouts_of(reference.model, class_axes))
     session = runner.open(model, label)
     for number, sample in enumerate(samples):
         actual = run_sample(runner, session, feed(sample), number, len(samples))
-        actual = {our_name[name]: value for name, value in actual.items()}
+        actual = as_the_reference_names_them(reference, model, actual)
         comparison.add(reference.outputs[number], actual, named_sizes(reference.model, sample))
         del actual  # before the next arrives
 
     placement, provider = runner.placement(session), runner.device.provider
     if provider != CPU and placement.kernels and all(each.provider != provider for each in placement.kernels):
-        message = f"No node of the {label} model ran on {provider}. To measure on the CPU, pass --device cpu."
-        raise CannotMeasure("device", message)
-    extra = [name for name in theirs if our_name[name] not in ours]
+        advice = "" if runner.device.tells_placement else " To measure on the CPU, pass --device cpu."
+        raise CannotMeasure("device", f"No node of the {label} model ran on {provider}.{advice}")
+    ours = {each.name for each in reference.model.proto.graph.output}
+    extra = [name for name, our_name in _our_names(reference, model).items() if our_name not in ours]
     return Trial(runner, model, label, placement, comparison.result(), extra)
+
+
+def as_the_reference_names_them(reference: Reference, model: Model, outputs: Values) -> Values:
+    our_names = _our_names(reference, model)
+    return {our_names[name]: value for name, value in outputs.items()}
+
+
+def _our_names(reference: Reference, model: Model) -> dict[str, str]:
+    ours, theirs = ([each.name for each in one.proto.graph.output] for one in (reference.model, model))
+    return renaming(theirs, ours)
 
 
 def race(reference: Reference, first: Run, second: Run) -> Race:

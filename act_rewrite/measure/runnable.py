@@ -1,27 +1,31 @@
 """The copy of a model that a runtime is given."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, helper
 
 from act_rewrite.errors import CannotMeasure
+from act_rewrite.measure.spool import needing_room
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import RANDOM
 from act_rewrite.model.walk import all_nodes, op_name
 from act_rewrite.model.weights import Deferred
+from act_rewrite.model.writer import write_model
+from act_rewrite.runtimes.protocol import Given
 
 _MOST_IN_MEMORY = 15 << 27  # a little under protobuf's 2 GiB
 
 
-class Runnable(NamedTuple):
-    graph: bytes
-    folder: Path
-    """Where the paths of its weights start from."""
-    is_random: bool
+def as_a_file(model: Model, folder: Path) -> Given:
+    """The model's own file if it has one, and else one that is written into `folder`."""
+    path = model.path if model.is_as_read else folder / "model.onnx"
+    if not model.is_as_read:
+        with needing_room():
+            write_model(model, path, durable=False)
+    return Given(path.absolute(), b"", _outputs(model))
 
 
-def runnable(model: Model, *, exact_products: bool) -> Runnable:
+def in_memory(model: Model, *, exact_products: bool) -> Given:
     if sum(len(each) for each in model.attached.values() if isinstance(each, Deferred)) > _MOST_IN_MEMORY:
         message = "The repacked weights are too large to measure without a file. Drop --dry-run and --auto."
         raise CannotMeasure("memory", message)
@@ -29,10 +33,17 @@ def runnable(model: Model, *, exact_products: bool) -> Runnable:
     for attribute in (each for node in all_nodes(proto) for each in node.attribute) if exact_products else ():
         if attribute.name == "accuracy_level":
             attribute.i = 0
-    random = [node for node in all_nodes(proto) if _is_random(node)]
-    _seed(random)
+    _seed([node for node in all_nodes(proto) if _is_random(node)])
     _name_nodes(proto)
-    return Runnable(proto.SerializeToString(), folder, bool(random))
+    return Given(folder, proto.SerializeToString(), _outputs(model))
+
+
+def draws_random_numbers(model: Model) -> bool:
+    return any(map(_is_random, all_nodes(model.proto)))
+
+
+def _outputs(model: Model) -> list[str]:
+    return [each.name for each in model.proto.graph.output]
 
 
 def _is_random(node: NodeProto) -> bool:

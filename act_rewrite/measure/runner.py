@@ -1,14 +1,18 @@
 """Load, run and time models on one runtime, with as few of them in memory as the job allows."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.latency import Timer
-from act_rewrite.measure.runnable import runnable
+from act_rewrite.measure.runnable import as_a_file, draws_random_numbers, in_memory
+from act_rewrite.measure.spool import needing_room
 from act_rewrite.model.model import Model
 from act_rewrite.options import RunOptions
 from act_rewrite.progress import Progress
@@ -32,6 +36,8 @@ class Session:
     number: int
     is_timed: bool
     is_random: bool
+    folder: Path | None
+    """Where its file may lie, for a runtime that reads files."""
 
 
 class Runner:
@@ -64,6 +70,7 @@ class Runner:
         else:
             if len(self._sessions) == self._most_sessions:
                 self.close(self._sessions[0])
+            self.progress(f"Loading the {label} model")
             session = self._load(model, label, timed)
         self._sessions.append(session := replace(session, label=label))
         return session
@@ -71,6 +78,23 @@ class Runner:
     def close(self, session: Session) -> None:
         self._sessions.remove(session)
         self._call(session, "unload")
+        if session.folder:
+            shutil.rmtree(session.folder, ignore_errors=True)
+
+    @contextmanager
+    def briefly(self, model: Model, label: str) -> Iterator[Session]:
+        """A session that is neither kept nor counted, and whose loading is not shown as progress."""
+        session = self._load(model, label, timed=False)
+        self._sessions.append(session)
+        try:
+            yield session
+        finally:
+            if session in self._sessions:
+                self.close(session)
+
+    def compile(self, session: Session, sample: Values) -> None:
+        """Do all that a run on the sample needs, short of that run."""
+        self._call(session, "bind", sample)
 
     def run(self, session: Session, sample: Values) -> Values:
         outputs: Values = self._call(session, "run", sample)
@@ -109,22 +133,26 @@ class Runner:
         return session.is_timed == timed or (timed and not (self.device.drift_options or self.exact_products))
 
     def _load(self, model: Model, label: str, timed: bool) -> Session:
-        self.progress(f"Loading the {label} model")
         exact = self.exact_products and not timed
-        graph, folder, is_random = runnable(model, exact_products=exact)
-        provider = self.device.provider  # first, so that start-up does not count towards --timeout
+        device, folder = self.device, None  # first, so that start-up does not count towards --timeout
+        if device.reads_files:
+            with needing_room():
+                folder = Path(tempfile.mkdtemp(dir=self._worker.scratch))
+        given = as_a_file(model, folder) if folder else in_memory(model, exact_products=exact)
         try:
             with self._doing(f"loading the {label} model"):
                 number = self._worker.call(
-                    "load", graph, folder, self.options, timed, exact, timeout=self.options.timeout
+                    "load", given, self.options, timed, exact, timeout=self.options.timeout
                 )
         except Refused as refusal:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
             raise CannotMeasure(
                 "load",
-                f"{self._worker.runtime} cannot load the {label} model on {provider}: {refusal}. "
+                f"{self._worker.runtime} cannot load the {label} model on {device.provider}: {refusal}. "
                 "Another --device may have the kernels.",
             ) from refusal
-        return Session(model, label, number, timed, is_random)
+        return Session(model, label, number, timed, draws_random_numbers(model), folder)
 
     def _close_all(self) -> None:
         while self._sessions and self._worker.is_running:

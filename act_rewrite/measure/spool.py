@@ -15,12 +15,12 @@ class Spool:
     """Its file has no name, so that nothing is left of it however the process ends."""
 
     def __init__(self, items: Iterable[Values]) -> None:
-        with _needing_room():
+        with needing_room():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
         self._offsets: list[int] = []
         for item in items:
-            with _needing_room():
+            with needing_room():
                 self._offsets.append(self._file.tell())
                 pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
                 self._file.flush()
@@ -43,13 +43,13 @@ class Spool:
 
 
 @contextmanager
-def _needing_room() -> Iterator[None]:
+def needing_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise CannotMeasure(
             "scratch",
-            f"Samples and outputs cannot be kept in the temporary folder: {error.strerror}. "
+            f"Samples, outputs and trial models cannot be kept in the temporary folder: {error.strerror}. "
             "Point TMPDIR at a larger disk, or pass fewer --samples.",
         ) from error
 

@@ -46,12 +46,18 @@ class Model:
     """Each large embedded tensor as it was serialised, by the offset of its data."""
     attached: dict[str, Span | Deferred] = field(default_factory=dict)
     """The bytes of each large tensor that an edit added, by its location."""
+    is_as_read: bool = False
+    """Whether the file at `path` holds just this."""
 
     def copy(self) -> Self:
         """A model that shares these weights and may be edited."""
         proto = ModelProto()
         proto.CopyFrom(self.proto)
-        return replace(self, proto=proto, attached=dict(self.attached))
+        return self.with_proto(proto)
+
+    def with_proto(self, proto: ModelProto) -> Self:
+        """Another graph over these weights."""
+        return replace(self, proto=proto, attached=dict(self.attached), is_as_read=False)
 
     def attach(self, tensor: TensorProto, data: Span | Deferred) -> None:
         """Give a new tensor of this copy its bytes. Many bytes are not read until they are needed."""

@@ -50,7 +50,7 @@ def read_model(path: Path) -> Model:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from error
 
     sources = {EMBEDDED: source}
-    model = Model(proto, path, sources, embedded)
+    model = Model(proto, path, sources, embedded, is_as_read=True)
     stubs = {str(offset) for offset in embedded}
     for tensor in tensors(proto):
         if entries := external_entries(tensor):

@@ -25,12 +25,12 @@ def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def write_model(model: Model, path: Path, progress: Progress = silent) -> None:
+def write_model(model: Model, path: Path, progress: Progress = silent, *, durable: bool = True) -> None:
     """Write `model` to disk, self-contained. Weights stay embedded or external, as they were."""
     if model.has_external_data:
         model = model.copy()
         if data := _gather_external_data(model, data_path(path).name):
-            _write(data, data_path(path), progress)
+            _write(data, data_path(path), progress, durable)
 
     graph = model.proto.SerializeToString(deterministic=True)
 
@@ -45,7 +45,7 @@ def write_model(model: Model, path: Path, progress: Progress = silent) -> None:
         raise FileError(
             f"{path.name} would pass protobuf's 2 GB limit. Save {model.path} with external data."
         )
-    _write(pieces, path, progress)
+    _write(pieces, path, progress, durable)
 
 
 def _with_data(stub: TensorProto, data: Span | Deferred) -> Deferred:
@@ -90,7 +90,7 @@ def _alignment(length: int) -> int:
     return 1 << 16 if length >= _CHUNK else 64
 
 
-def _write(pieces: Sequence[bytes | Span | Deferred], path: Path, progress: Progress) -> None:
+def _write(pieces: Sequence[bytes | Span | Deferred], path: Path, progress: Progress, durable: bool) -> None:
     total, flushed = sum(map(len, pieces)), 0
     chunk = memoryview(bytearray(_CHUNK))
     with path.open("wb") as target, ExitStack() as reading:
@@ -106,11 +106,12 @@ def _write(pieces: Sequence[bytes | Span | Deferred], path: Path, progress: Prog
             remaining = piece.length
             while count := file.readinto(chunk[:remaining]):
                 remaining -= target.write(chunk[:count])
-                if (written := target.tell()) - flushed >= _FLUSH_EVERY:
+                if durable and (written := target.tell()) - flushed >= _FLUSH_EVERY:
                     _start_flushing(target.fileno(), flushed, written - flushed)
                     progress(f"Writing {path.name}", flushed := written, total)
-        target.flush()
-        os.fsync(target.fileno())
+        if durable:
+            target.flush()
+            os.fsync(target.fileno())
 
 
 def _start_flushing(descriptor: int, offset: int, length: int) -> None:

@@ -19,7 +19,7 @@ def changes_of(survey: Survey, plan: Plan) -> list[Change]:
     named += [(f"{each.root.name} (scale {number})", each) for number, each in enumerate(plan.folds)]
     for name, patch in named:
         original = survey.first_pass.before[patch.scope.number]
-        for result in _first_known(patch.scope, patch.root.outputs[0], original):
+        for result in first_known(patch.scope, patch.root.outputs[0], original):
             whole = by_result.get((original, result))
             types = (
                 whole.types
@@ -32,7 +32,7 @@ def changes_of(survey: Survey, plan: Plan) -> list[Change]:
     return changes
 
 
-def _first_known(scope: Scope, name: str, original: Scope) -> Iterator[str]:
+def first_known(scope: Scope, name: str, original: Scope) -> Iterator[str]:
     """A site that a lowering wrote shows in the nearest values that the original has."""
     waiting, seen = [name], {name}
     while waiting:

@@ -17,6 +17,7 @@ from act_rewrite.result import (
     Notice,
     Search,
     SiteTrace,
+    TargetReport,
     Trace,
     Verdict,
 )
@@ -39,6 +40,7 @@ Finding: TypeAlias = (
     | Trace
     | SiteTraces
     | Conversion
+    | TargetReport
 )
 _Kind = TypeVar("_Kind", bound=Finding)
 
@@ -78,6 +80,7 @@ class Evidence:
             "warnings": self.every(Notice),
             "checks": self.every(Check),
             "conversion": self.latest(Conversion),
+            "target": self.latest(TargetReport),
             "device": self.latest(DeviceReport),
             "inputs": self.latest(InputReport),
             "drift": self.latest(Drift),

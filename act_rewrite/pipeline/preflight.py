@@ -12,6 +12,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.types import shape_of
 from act_rewrite.names import unknown
 from act_rewrite.options import CompareOptions
+from act_rewrite.targets import file_of
 
 
 def preflight(models: Sequence[Model], options: CompareOptions, others: Footprint) -> None:
@@ -19,7 +20,12 @@ def preflight(models: Sequence[Model], options: CompareOptions, others: Footprin
     _check_outputs_named(models[0], options)
     samples = [] if options.inputs is None else sample_files(Path(options.inputs))
     saved = [Destination("--save-inputs", each) for each in _saved_samples(options, others)]
-    (others + Footprint([*(file for each in models for file in each.files), *samples], saved)).check()
+    reads = [
+        *(file for each in models for file in each.files),
+        *samples,
+        *filter(None, [file_of(options.target)]),
+    ]
+    (others + Footprint(reads, saved)).check()
 
 
 def _check_outputs_named(model: Model, options: CompareOptions) -> None:

@@ -15,6 +15,7 @@ from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.lower import LeftOut, Lowered, Refused
 from act_rewrite.rewriter.plan import Plan, Rewritten, Skipped, form_name, ops_of
 from act_rewrite.rewriter.request import Request
+from act_rewrite.rewriter.selecting import Avoided
 
 _MOST_NAMED = 6
 _WAY_ROUND = "--allow-missing would accept that."
@@ -46,11 +47,11 @@ def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]
 
 
 def check_avoided(survey: Survey, request: Request, plan: Plan, edited: Model) -> Iterator[Check]:
-    if not request.avoided.names:
+    if not (asked := Avoided(request.avoided.names)):
         return
     every, foreign = count_ops(edited.proto)
     every.update(_fused_activations(edited))
-    left = Counter({op: count for op, count in every.items() if request.avoided.covers(op, op in foreign)})
+    left = Counter({op: count for op, count in every.items() if asked.covers(op, op in foreign)})
     blocked: dict[str, str] = {}
     for ops, cause in _causes(survey, request, plan) if left else ():
         for op in ops:

@@ -1,72 +1,43 @@
 """The main job."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.files import Destination, Footprint
 from act_rewrite.measure.coverage import Coverage
-from act_rewrite.measure.runner import Runner
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
-from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.staging import folder_made, output_files, publish, staged
 from act_rewrite.options import Options
-from act_rewrite.pipeline.basis import Basis, basis_for
-from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces, stopped_by
-from act_rewrite.pipeline.fusing import kernels_for
-from act_rewrite.pipeline.opset import check_opset, require_known
+from act_rewrite.pipeline.basis import basis_for
+from act_rewrite.pipeline.deciding import Job, deciding
+from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces
+from act_rewrite.pipeline.opset import check_opset
 from act_rewrite.pipeline.preflight import preflight
 from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining
 from act_rewrite.pipeline.search.recipe import config_path
-from act_rewrite.pipeline.search.search import search
 from act_rewrite.pipeline.trace import trace
-from act_rewrite.pipeline.verify import verify
+from act_rewrite.pipeline.verify import verify, verify_on_target
 from act_rewrite.progress import Progress
 from act_rewrite.result import Notice, Result
 from act_rewrite.rewriter import describe
 from act_rewrite.rewriter.account import lowering_reports, note_declarations
-from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.kernels import release_needed
-from act_rewrite.rewriter.lower import Wishes
-from act_rewrite.rewriter.passes import prepare
-from act_rewrite.rewriter.plan import Plan, plan
-from act_rewrite.rewriter.request import Request, filters_of, resolve, resolve_forms
-from act_rewrite.rewriter.selecting import resolve_avoided
-from act_rewrite.runtimes.worker import Lost, Worker
-
-
-@dataclass(frozen=True, eq=False)
-class _Job:
-    """What is to be done, once any search is over."""
-
-    survey: Survey
-    request: Request
-    plan: Plan
-    asked_to_approximate: bool
-    """Whether the user's own options change a function, whatever a search added."""
-    basis: Basis | None = None
-    evidence: Evidence = Evidence()  # noqa: RUF009 (it is immutable)
+from act_rewrite.rewriter.request import resolve_forms
+from act_rewrite.runtimes.worker import Worker
+from act_rewrite.targets import find_target
 
 
 def run(path: Path, options: Options, worker: Worker, progress: Progress, callers: Footprint) -> Result:
     resolve_forms(options)
-    model, output = read_model(path), options.output_for(path)
+    target, model, output = find_target(options.target), read_model(path), options.output_for(path)
     with folder_made(output.parent) if options.output_is_a_folder and not options.dry_run else nullcontext():
         preflight([model], options, Footprint(writes=_destinations(model, output, options)) + callers)
-        progress("Finding activations")
-        scopes = index_scopes(model)
-        avoided = resolve_avoided(options.avoid, scopes, lambda: _runtime_ops(worker))
-        require_known(options.opset, scopes[0].opset, model)
-        wishes = Wishes(avoided, filters_of(options), options.opset)
-        found = prepare(scopes, wishes, freeze=options.freeze_initializers)
-        in_int8 = any(each.may_compute_in_int8 for each in found.first_pass.lowered)
-        runner = Runner(worker, options, progress, exact_products=in_int8)
-        request = resolve(options, found, avoided, kernels_for(options, runner), searching=options.auto)
-        return _carry_out(_decide(found, request, runner, options), runner, options)
+        with deciding(model, options, target, worker, progress) as job:
+            return _carry_out(job, options)
 
 
 def _destinations(model: Model, output: Path, options: Options) -> list[Destination]:
@@ -76,90 +47,76 @@ def _destinations(model: Model, output: Path, options: Options) -> list[Destinat
     return [*files, Destination("--auto", config_path(output))] if options.auto else files
 
 
-def _runtime_ops(worker: Worker) -> set[str]:
-    with suppress(CannotMeasure, Lost):
-        return set(worker.call("ops"))
-    return set()
-
-
-def _decide(found: Survey, request: Request, runner: Runner, options: Options) -> _Job:
-    asked = plan(found, request)
-    approximate = not asked.keeps_functions
-    if not options.auto:
-        return _Job(found, request, asked, approximate)
-    try:
-        request, basis, account = search(found, request, runner, options)
-    except (CannotMeasure, MemoryError) as obstacle:
-        return _Job(found, request, asked, approximate, evidence=Evidence((stopped_by(obstacle),)))
-    return _Job(found, request, plan(found, request), approximate, basis, Evidence((account,)))
-
-
-def _carry_out(job: _Job, runner: Runner, options: Options) -> Result:
-    edited, output = job.survey.patched(job.plan.patches), options.output_for(job.survey.original.path)
-    evidence = job.evidence.plus(_check_without_running(job, edited, options))
+def _carry_out(job: Job, options: Options) -> Result:
+    edited, output = job.draft.model, options.output_for(job.draft.original.path)
+    evidence = job.evidence.plus(_check_without_running(job, options))
 
     def should_save() -> bool:
         return not options.dry_run and (options.keep_failed or not evidence.failures)
 
     # A model that has already failed is still worth measuring, if it changed at all and is legal.
     is_illegal = any(each.code == "opset" for each in evidence.failures)
-    is_pointless = is_illegal or bool(
-        job.evidence.failures or (evidence.failures and edited is job.survey.original)
-    )
-    with staged(edited, output, runner.progress) if should_save() else nullcontext() as file:
+    is_pointless = is_illegal or job.is_stopped or bool(evidence.failures and edited is job.draft.original)
+    with staged(edited, output, job.runner.progress) if should_save() else nullcontext() as file:
         if options.verify and not is_pointless:
-            evidence = evidence.plus(_measure(job, read_model(file) if file else edited, runner, options))
+            evidence = evidence.plus(_measure(job, read_model(file) if file else edited, options))
         if file and should_save():
             publish(file, output)
-    return _result(job, edited, evidence, output if should_save() else None)
+    return _result(job, evidence, output if should_save() else None)
 
 
-def _check_without_running(job: _Job, edited: Model, options: Options) -> Iterator[Finding]:
-    yield from note_declarations(job.survey)
-    yield from describe.notices(job.survey, job.request, job.plan)
+def _check_without_running(job: Job, options: Options) -> Iterator[Finding]:
+    survey, request, plan, edited = job.draft.survey, job.draft.request, job.draft.plan, job.draft.model
+    yield from note_declarations(survey)
+    yield from describe.notices(survey, request, plan)
     if not options.allow_missing:
-        yield from check_found(job.survey, job.request, job.plan)
-    yield from check_avoided(job.survey, job.request, job.plan, edited)
-    yield from check_opset(
-        job.survey, job.plan, edited, Wishes(job.request.avoided, job.request.filters, options.opset)
-    )
-    yield from note_remaining(job.request, edited)
+        yield from check_found(survey, request, plan)
+    yield from check_avoided(survey, request, plan, edited)
+    yield from check_opset(survey, plan, edited, job.draft.wishes)
+    yield from note_remaining(request, edited)
     if not options.verify and (options.drift_limits() or options.max_slowdown):
         yield Notice("unchecked", "The limits were not checked, because of --no-verify.")
 
 
-def _measure(job: _Job, saved: Model, runner: Runner, options: Options) -> Iterator[Finding]:
-    try:
-        basis = job.basis or basis_for(job.survey, job.plan, runner, options)
-        yield from verify(
-            job.survey, job.plan, saved, basis, options, asked_to_approximate=job.asked_to_approximate
-        )
-    except CannotMeasure as obstacle:
-        if obstacle.code != "load":
-            raise
-        advice = "To save the rewrite without measuring it, pass --no-verify."
-        raise CannotMeasure(obstacle.code, f"{obstacle} {advice}") from obstacle
+def _measure(job: Job, saved: Model, options: Options) -> Iterator[Finding]:
+    draft = job.draft
+    if job.hearing:
+        reference = job.hearing.reference
+        yield from verify_on_target(draft, saved, job.hearing)
+    else:
+        try:
+            basis = job.basis or basis_for(draft.survey, draft.plan, job.runner, options)
+            reference = basis.reference
+            yield from verify(
+                draft, saved, basis, job.rounding, asked_to_approximate=job.asked_to_approximate
+            )
+        except CannotMeasure as obstacle:
+            if obstacle.code != "load":
+                raise
+            advice = "To save the rewrite without measuring it, pass --no-verify."
+            raise CannotMeasure(obstacle.code, f"{obstacle} {advice}") from obstacle
     if options.trace:
-        yield from trace(job.survey, job.plan, saved, basis.reference)
+        yield from trace(draft.survey, draft.plan, saved, reference)
 
 
-def _result(job: _Job, edited: Model, evidence: Evidence, output: Path | None) -> Result:
+def _result(job: Job, evidence: Evidence, output: Path | None) -> Result:
+    survey, plan = job.draft.survey, job.draft.plan
     traces = (evidence.latest(SiteTraces) or SiteTraces({})).by_name
     ran = (evidence.latest(Coverage) or Coverage()).ran
     return Result(
         command="rewrite",
-        model=str(job.survey.original.path),
+        model=str(survey.original.path),
         output=None if output is None else str(output),
-        opset=job.survey.first_pass.before[0].opset,
+        opset=survey.first_pass.before[0].opset,
         sites=[
             describe.decision_report(each, traces.get(each.site.name), ran.get(each.site.name))
-            for each in job.plan.decisions
+            for each in plan.decisions
         ],
-        lowerings=lowering_reports(job.survey, job.request.avoided),
-        folded_scales=len(job.plan.folds),
-        remaining=foreign_ops(edited.proto),
-        seen=job.survey.seen,
-        curves=describe.curves(job.plan, traces),
-        needs_onnxruntime=release_needed(job.plan.patches),
+        lowerings=lowering_reports(survey, job.draft.request.avoided),
+        folded_scales=len(plan.folds),
+        remaining=foreign_ops(job.draft.model.proto),
+        seen=survey.seen,
+        curves=describe.curves(plan, traces),
+        needs_onnxruntime=release_needed(plan.patches),
         **evidence.result_fields(),
     )

@@ -16,9 +16,10 @@ from act_rewrite.measure.change import Change
 from act_rewrite.measure.noise import disturbed
 from act_rewrite.measure.reference import Reference, Trial, try_model
 from act_rewrite.measure.sensitivity import LocalError, local_errors
+from act_rewrite.model.model import Model
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.types import FLOATS
-from act_rewrite.model.walk import tensors
+from act_rewrite.model.walk import all_nodes, tensors
 from act_rewrite.options import Limits
 from act_rewrite.pipeline.changes import changes_of
 from act_rewrite.pipeline.one_opset import at_one_opset
@@ -35,7 +36,7 @@ _FEWEST_TIES = 1e-4
 
 def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, limits: Limits) -> SelfCheck:
     """Drift past rounding earns a closer look, which costs runs: at each site, then at the noise floor."""
-    check = SelfCheck(rounding_in(survey), plan.keeps_functions)
+    check = SelfCheck(rounding_in(survey.original), plan.keeps_functions)
     suspects = [
         each
         for each in gate.without_limits(trial.outputs, limits)
@@ -69,13 +70,13 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
     return check
 
 
-def rounding_in(survey: Survey) -> float:
-    proto = survey.original.proto
+def rounding_in(model: Model) -> float:
+    proto = model.proto
+    casts = (node for node in all_nodes(proto) if node.op_type == "Cast")
     types = {
-        *(each for site in survey.sites for each in site.types),
         *(each.data_type for each in tensors(proto)),
         *(each.type.tensor_type.elem_type for each in (*proto.graph.input, *proto.graph.output)),
-        *(node.attributes.get("to") for scope in survey.scopes for node in scope.nodes if node.op == "Cast"),
+        *(each.i for node in casts for each in node.attribute if each.name == "to"),
     }
     return ROUNDING_IN_16_BITS if types & _SIXTEEN_BIT else ROUNDING
 

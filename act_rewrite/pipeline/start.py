@@ -29,7 +29,10 @@ def compare(
         return run(first, second, options, worker, progress, callers)
 
 
-def inspect(model: Path, callers: Footprint) -> Result:
-    from act_rewrite.pipeline.inspect import run
+def inspect(model: Path, options: CompareOptions, progress: Progress, callers: Footprint) -> Result:
+    with Worker() as worker:
+        if options.target is not None:
+            worker.start_early()
+        from act_rewrite.pipeline.inspect import run
 
-    return run(model, callers)
+        return run(model, options, worker, progress, callers)

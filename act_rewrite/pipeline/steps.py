@@ -8,7 +8,7 @@ from act_rewrite.gate.limits import check_latency
 from act_rewrite.measure import latency
 from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.inputs.saving import save_samples
-from act_rewrite.measure.reference import Reference, Trial, race
+from act_rewrite.measure.reference import Reference, Run, Trial, race
 from act_rewrite.model.opsets import count_ops
 from act_rewrite.options import CompareOptions
 from act_rewrite.pipeline.evidence import Finding
@@ -32,10 +32,10 @@ def describe_device(reference: Reference, trial: Trial) -> Iterator[Finding]:
         provider=device.provider,
         name=device.name,
         software=device.software,
-        options={**device.drift_options, **options.provider_options},
+        options={**device.options, **device.drift_options, **options.provider_options},
         threads=trial.placement.threads,
         opt_level=options.opt_level,
-        onnxruntime=device.version,
+        onnxruntime=reference.runner.device.version,
         nodes=dict(Counter(each.provider for each in trial.placement.kernels).most_common()),
         kernels={
             side: dict(Counter(each.op for each in run.placement.kernels).most_common())
@@ -51,7 +51,12 @@ def describe_device(reference: Reference, trial: Trial) -> Iterator[Finding]:
         yield Notice("accuracy-level", message)
     if device.conflict:
         yield Notice("two-wheels", device.conflict)
-    if device.software:
+    if device.software and device.tells_placement:
+        yield Notice(
+            "emulator",
+            "The NPU is emulated. Its arithmetic is that of the vendor's emulator, and it is not timed.",
+        )
+    elif device.software:
         message = "The GPU is emulated in software. Its arithmetic is a GPU's, and its timings are not."
         yield Notice("software-adapter", message)
 
@@ -64,9 +69,17 @@ def note_quantisation(reference: Reference, trial: Trial) -> Iterator[Notice]:
         yield Notice("dynamic-quantisation", f"{message} Judge it on real inputs.")
 
 
-def time_both(reference: Reference, trial: Trial, options: CompareOptions) -> Iterator[Finding]:
+def note_extra_outputs(trial: Trial) -> Iterator[Notice]:
+    if trial.extra_outputs:
+        names = ", ".join(f"'{name}'" for name in trial.extra_outputs)
+        yield Notice(
+            "ungated-output", f"Only the second model has {names}, so nothing was compared with that."
+        )
+
+
+def time_both(reference: Reference, first: Run, trial: Trial, options: CompareOptions) -> Iterator[Finding]:
     if options.latency:
-        yield (found := race(reference, reference, trial).run(latency.BUDGET_SECONDS, trial.runner.progress))
+        yield (found := race(reference, first, trial).run(latency.BUDGET_SECONDS, trial.runner.progress))
         if options.max_slowdown is not None:
             yield check_latency(found, options.max_slowdown)
 

@@ -8,8 +8,9 @@ from act_rewrite.report.drift import drift_section
 from act_rewrite.report.lowerings import lowered_section, prospects_section
 from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
 from act_rewrite.report.sites import sites_section
+from act_rewrite.report.target import target_section
 from act_rewrite.report.text import counted, number, percent, printable, shortened
-from act_rewrite.result import Conversion, DeviceReport, InputReport, Latency, Result, Search
+from act_rewrite.result import Conversion, DeviceReport, InputReport, Latency, Result, Search, TargetReport
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
             result.search,
             bool(result.folded_scales) or any(each.status == "rewritten" for each in result.sites),
         )
+    if result.target:
+        yield target_section(result.target, result.command, complete)
     yield sites_section(result, complete)
     if result.command == "rewrite":
         yield lowered_section(result, complete)
@@ -75,10 +78,14 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
     yield _trace(result, complete)
     if result.latency:
         yield Section("Latency", [_latency(result.latency)])
+    elif result.target and result.target.milliseconds is not None:
+        yield Section(
+            "Latency", [f"{number(result.target.milliseconds)} ms; the original does not run there"]
+        )
     if result.inputs:
         yield Section("Inputs", [_inputs(result.inputs, complete)])
     if result.device:
-        yield Section("Device", list(_device(result.device, complete)))
+        yield Section("Device", list(_device(result.device, result.target, complete)))
     if result.command == "inspect":
         yield prospects_section(result, complete)
     elif result.remaining or result.command == "rewrite":
@@ -158,20 +165,24 @@ def _inputs(inputs: InputReport, complete: bool) -> str:
     return f"{counted(inputs.samples, 'sample')} {origin}: {'; '.join(shapes) or 'the model takes none'}"
 
 
-def _device(device: DeviceReport, complete: bool) -> Iterator[str]:
+def _device(device: DeviceReport, target: TargetReport | None, complete: bool) -> Iterator[str]:
+    is_elsewhere = target is not None and target.run
     facts = [
         f"{device.provider} ({device.name})" if device.name else device.provider,
-        f"onnxruntime {device.onnxruntime}",
-        f"optimisation {device.opt_level}",
+        *([] if is_elsewhere else [f"onnxruntime {device.onnxruntime}", f"optimisation {device.opt_level}"]),
         *([counted(device.threads, "thread")] if device.threads else []),
         *(f"{name}={value}" for name, value in device.options.items()),
     ]
     yield ", ".join(facts)
+    if is_elsewhere:
+        yield f"reference: onnxruntime {device.onnxruntime} on the CPU, optimisation {device.opt_level}"
     if set(device.nodes) != {"CPUExecutionProvider"} and device.nodes:
         yield "nodes: " + ", ".join(f"{count} on {provider}" for provider, count in device.nodes.items())
     if complete:
         yield from (
-            f"kernels, {side}: {_tally(kernels, complete)}" for side, kernels in device.kernels.items()
+            f"kernels, {side}: {_tally(kernels, complete)}"
+            for side, kernels in device.kernels.items()
+            if kernels
         )
 
 

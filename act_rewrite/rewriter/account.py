@@ -50,13 +50,13 @@ def note_declarations(survey: Survey) -> Iterator[Notice]:
 
 def _without_lowering(survey: Survey, avoided: Avoided) -> Iterator[Refused]:
     """Only a survey tells these from the parts of an activation."""
-    foreign = foreign_ops(survey.scopes[0].model.proto) if avoided.names else {}
+    foreign = foreign_ops(survey.scopes[0].model.proto) if avoided else {}
     in_a_site, names = {node for site in survey.sites for node in site.nodes}, Distinct()
     for scope in survey.scopes:
         for node in scope.nodes:
             is_avoided = node.op in foreign and avoided.covers(node.op, is_foreign=True)
             if is_avoided and node not in in_a_site and not can_be_lowered(node.op):
-                yield Refused(names.of(node.name), node.op, why_not(node.op, scope.opset))
+                yield Refused(names.of(node.name), scope, node, why_not(node.op, scope.opset))
 
 
 def _report(outcome: Outcome, *, is_trial: bool) -> LoweringReport:

@@ -1,12 +1,12 @@
 """Keep a model's value_info such that tools which infer shapes take it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, helper
 
 from act_rewrite.model.scope import Scope
-from act_rewrite.model.types import Types
+from act_rewrite.model.types import Shape, Types, shape_of
 from act_rewrite.model.walk import bodies
 
 
@@ -35,6 +35,15 @@ def tidy(model: ModelProto, untrue: Collection[tuple[int, str]], *, unname: bool
                     dim.ClearField("dim_param")
                 unnamed += 1
     return Tidied(dropped, unnamed)
+
+
+def declare_sizes(model: ModelProto, sizes: Mapping[str, Shape]) -> None:
+    """A size that is given as None stays as it is declared."""
+    for each in model.graph.input:
+        if (shape := sizes.get(each.name)) is not None:
+            declared = shape_of(tensor := each.type.tensor_type) or (None,) * len(shape)
+            merged = [old if new is None else new for old, new in zip(declared, shape, strict=True)]
+            tensor.shape.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, merged).tensor_type.shape)
 
 
 def declare_calls(model: ModelProto, opaque: Sequence[Scope], types: Types) -> None:

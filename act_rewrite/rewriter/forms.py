@@ -58,7 +58,11 @@ def portable(site: Site, match: Match, types: Types) -> Choice:
 def avoiding(site: Site, match: Match, avoided: Avoided, types: Types) -> Choice:
     """The closest standard form that is free of the avoided ops, or else that is once those are lowered."""
     forms = sorted(
-        (form for form in match.activation.forms if form.name != "contrib"),
+        (
+            form
+            for form in match.activation.forms
+            if form.name != "contrib" and not (form.needs_retraining and avoided.bars_retraining)
+        ),
         key=lambda form: (
             round(error_of(match, form), 9),
             form.caution is not None,
@@ -127,7 +131,7 @@ def patch_of_whole(
         return Patch(site.scope, site.root, results)
     op = (
         builder_for(site.scope, types, partial(without.covers, is_foreign=False))
-        if without
+        if without is not None
         else Builder(site.scope, types)
     )
     arguments = [op.named(name, site.input_types or site.types) if name else None for name in site.inputs]
@@ -176,7 +180,7 @@ def _that_fit(
         except Refusal as refusal:
             refusals.append(refusal)
         else:
-            yield Choice(form, expr, None if not without and _already_is(site, form, expr) else patch)
+            yield Choice(form, expr, None if without is None and _already_is(site, form, expr) else patch)
 
 
 def _require_precision(site: Site, match: Match, form: Form) -> None:

@@ -1,7 +1,8 @@
 """The first pass: write anew each node that is avoided and is no activation, or that a new opset changes."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from act_rewrite.builder import Builder, Refusal
 from act_rewrite.catalog.recognise import owner_of
@@ -11,13 +12,15 @@ from act_rewrite.lowerings.foresight import Foresight
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import schema
 from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.types import Shape
 from act_rewrite.model.versioning import declare_opset
 from act_rewrite.model.walk import callee, function_id
 from act_rewrite.names import Distinct
 from act_rewrite.rewriter.apply import apply
+from act_rewrite.rewriter.chores import Chore
 from act_rewrite.rewriter.declarations import Tidied, tidy
 from act_rewrite.rewriter.patch import Patch
-from act_rewrite.rewriter.selecting import EVERY_FOREIGN_OP, Avoided, Filters
+from act_rewrite.rewriter.selecting import Avoided, Filters
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,24 @@ class Wishes:
     avoided: Avoided = field(default_factory=Avoided)
     filters: Filters = field(default_factory=Filters)
     opset: int | None = None
+    sizes: Mapping[str, Shape] = field(default_factory=dict)
+    """To be declared for inputs."""
+    chores: tuple[Chore, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Lowered:
+class _Outcome:
     name: str
-    op: str
+    scope: Scope
+    node: Node
+
+    @property
+    def op(self) -> str:
+        return self.node.op
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered(_Outcome):
     patch: Patch
 
     @property
@@ -48,17 +63,13 @@ class Lowered:
 
 
 @dataclass(frozen=True, eq=False)
-class Refused:
-    name: str
-    op: str
+class Refused(_Outcome):
     refusal: Refusal
     blocks_the_opset: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class LeftOut:
-    name: str
-    op: str
+class LeftOut(_Outcome):
     reason: str
 
 
@@ -104,7 +115,7 @@ def lower(
     model: Model = apply(scopes, patches, earlier) if patches else scopes[0].model.copy()
     if wishes.opset is not None:
         declare_opset(model.proto, wishes.opset)
-    leaves_onnxruntime = bool(avoided) and EVERY_FOREIGN_OP in wishes.avoided.names
+    leaves_onnxruntime = bool(avoided) and wishes.avoided.means_every_foreign_op
     tidied = tidy(model.proto, types.untrue, unname=leaves_onnxruntime) if patches else Tidied()
     return FirstPass(scopes, index_scopes(model), outcomes, tidied)
 
@@ -112,9 +123,11 @@ def lower(
 def _avoided_nodes(
     scopes: Sequence[Scope], avoided: Avoided, in_sites: Callable[[], Collection[Node]]
 ) -> Iterator[Node]:
-    for scope in scopes if avoided.names else ():
+    for scope in scopes if avoided else ():
         for node in _own_nodes(scope):
-            is_avoided = avoided.covers(node.op, is_foreign=not schema(node.op, scope.opset))
+            is_avoided = avoided.at(scope, [node]).covers(
+                node.op, is_foreign=not schema(node.op, scope.opset)
+            )
             if is_avoided and can_be_lowered(node.op) and ("." in node.op or node not in in_sites()):
                 yield node
 
@@ -124,24 +137,23 @@ def _outcomes(
 ) -> Iterator[Outcome]:
     names = Distinct()
     for scope in scopes:
-        op = builder_for(
-            scope, types, lambda name: wishes.avoided.covers(name, is_foreign=False), wishes.opset
-        )
+        op = builder_for(scope, types, opset=wishes.opset)
         for node in _own_nodes(scope):
             is_unfit = _is_unfit(op, node)
             if not is_unfit and node not in avoided:
                 continue
             name = names.of(node.name)
             if not is_unfit and (reason := wishes.filters.excludes(name)):
-                yield LeftOut(name, node.op, reason)
+                yield LeftOut(name, scope, node, reason)
                 continue
+            op.is_avoided = partial(wishes.avoided.at(scope, [node]).in_new_nodes().covers, is_foreign=False)
             try:
                 patch = Patch(scope, node, rebuild(op, node))
             except Refusal as refusal:
-                yield Refused(name, node.op, refusal, is_unfit)
+                yield Refused(name, scope, node, refusal, is_unfit)
             else:
                 if not patch.changes_nothing:
-                    yield Lowered(name, node.op, patch)
+                    yield Lowered(name, scope, node, patch)
 
 
 def _is_unfit(op: Builder, node: Node) -> bool:

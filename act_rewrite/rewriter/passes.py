@@ -1,4 +1,4 @@
-"""All that comes before a plan for the activations, in order: freeze, lower and move the opset, survey."""
+"""All that comes before a plan for the activations, in order: tidy, lower and move the opset, survey."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,14 +6,22 @@ from functools import cache
 
 from act_rewrite.model.scope import Node, Scope, index_scopes
 from act_rewrite.model.versioning import freeze_initializers
+from act_rewrite.rewriter.declarations import declare_sizes
 from act_rewrite.rewriter.find import Survey, survey
 from act_rewrite.rewriter.lower import FirstPass, Wishes, lower
 
 
 def prepare(scopes: Sequence[Scope], wishes: Wishes, *, freeze: bool = False) -> Survey:
     original = scopes[0].model
-    if freeze and freeze_initializers((frozen := original.copy()).proto):
-        scopes = index_scopes(frozen)
+    if freeze or wishes.sizes or wishes.chores:
+        proto = (tidied := original.copy()).proto
+        if freeze:
+            freeze_initializers(proto)
+        declare_sizes(proto, wishes.sizes)
+        for chore in wishes.chores:
+            chore.do(tidied)
+        if proto != original.proto:
+            scopes = index_scopes(tidied)
 
     @cache
     def as_it_stands() -> Survey:

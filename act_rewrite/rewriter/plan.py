@@ -18,6 +18,7 @@ from act_rewrite.rewriter.patch import Patch
 from act_rewrite.rewriter.quantise import error_on, quantised
 from act_rewrite.rewriter.request import Request
 from act_rewrite.rewriter.scales import fold_scales
+from act_rewrite.rewriter.selecting import Avoided
 from act_rewrite.rewriter.site import Site
 
 _HAVE_CONTRIB_OPS = {
@@ -141,7 +142,8 @@ def ops_of(site: Site) -> list[str]:
 def _decide(site: Site, request: Request, types: Types) -> Decision:
     opset = site.scope.opset
     named = request.site_forms.get(site.name) or request.forms.get(site.activation.name)
-    avoid = bool(request.avoided.among(ops_of(site), opset))
+    avoided = request.avoided.at(site.scope, site.nodes)
+    avoid = bool(avoided.among(ops_of(site), opset))
     foreign = [node.op for node in site.nodes if not schema(node.op, opset)]
     lower = bool(foreign) and (
         request.portable or (request.opset_moved and any("." not in op for op in foreign))
@@ -163,9 +165,9 @@ def _decide(site: Site, request: Request, types: Types) -> Decision:
         if named:
             decision = _taking(site, forms.named(site, site.match, named, types))
         elif avoid:
-            decision = _taking(site, forms.avoiding(site, site.match, request.avoided, types))
+            decision = _taking(site, forms.avoiding(site, site.match, avoided.in_new_nodes(), types))
         elif lower:
-            decision = _taking(site, forms.portable(site, site.match, types))
+            decision = _taking(site, _lowered(site, site.match, avoided.in_new_nodes(), types))
         if request.qdq and isinstance(decision, Rewritten):
             decision = _with_pairs(decision, site.match, types)
         elif may_fuse:
@@ -175,6 +177,14 @@ def _decide(site: Site, request: Request, types: Types) -> Decision:
     if decision.asked and (reason := request.filters.excludes(site.name)):
         return Skipped(site, reason, named)
     return decision
+
+
+def _lowered(site: Site, match: Match, avoided: Avoided, types: Types) -> forms.Choice:
+    """A site that only its opset or its domain condemns must not bring in an avoided op either."""
+    choice = forms.portable(site, match, types)
+    if choice.patch and avoided.among(choice.patch.ops, site.scope.opset):
+        return forms.avoiding(site, match, avoided, types)
+    return choice
 
 
 def _taking(site: Site, choice: forms.Choice) -> Kept | Rewritten:

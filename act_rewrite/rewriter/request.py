@@ -46,7 +46,13 @@ def resolve_forms(selection: Selection) -> dict[str, str]:
 
 
 def resolve(
-    selection: Selection, survey: Survey, avoided: Avoided, kernels: Kernels, *, searching: bool
+    selection: Selection,
+    survey: Survey,
+    avoided: Avoided,
+    kernels: Kernels,
+    *,
+    searching: bool,
+    for_a_target: bool,
 ) -> Request:
     forms = resolve_forms(selection)
     if selection.fuse and (selection.portable or EVERY_FOREIGN_OP in avoided.names):
@@ -67,6 +73,7 @@ def resolve(
         or forms
         or site_forms
         or avoided.names
+        or for_a_target
         or selection.fuse
         or selection.fold_scales
         or selection.opset

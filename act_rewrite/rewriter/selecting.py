@@ -1,14 +1,15 @@
 """Which ops are to go, and which nodes may be touched. Both are known before any site is."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from act_rewrite.catalog import COMPOSITES
 from act_rewrite.expr.tree import bare
 from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.model.opsets import CONTRIB, schema, standard_ops
-from act_rewrite.model.scope import Scope
+from act_rewrite.model.scope import Node, Scope
 from act_rewrite.names import fold, unknown
 
 EVERY_FOREIGN_OP = "contrib"
@@ -16,16 +17,63 @@ EVERY_FOREIGN_OP = "contrib"
 
 @dataclass(frozen=True)
 class Avoided:
-    """Ops that the target lacks. A name without a domain means that op in every domain."""
+    """Ops that are to go. A name without a domain means that op in every domain."""
 
     names: frozenset[str] = frozenset()
+    """Those of `--avoid`."""
+    missing: frozenset[str] = frozenset()
+    present: frozenset[str] = frozenset()
+    """What a target's list says that it lacks, and the exceptions to that."""
+    never_written: frozenset[str] = frozenset()
+    """They may stay where they are."""
+    by_value: frozenset[tuple[int, str, str]] = frozenset()
+    """Ops that a target refuses for one value alone: the number of its scope, its name, and the op."""
+    bars_retraining: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.missing or self.by_value)
+
+    @property
+    def means_every_foreign_op(self) -> bool:
+        return EVERY_FOREIGN_OP in self.names | self.missing
 
     def covers(self, op: str, is_foreign: bool) -> bool:
         spellings = {fold(op), fold(bare(op)), *([EVERY_FOREIGN_OP] if is_foreign else [])}
-        return not self.names.isdisjoint(spellings)
+        if self.names & spellings:
+            return True
+        return bool(self.missing & spellings) and not self.present & spellings
 
     def among(self, ops: Iterable[str], opset: int) -> list[str]:
-        return [op for op in ops if self.covers(op, not schema(op, opset))] if self.names else []
+        return [op for op in ops if self.covers(op, not schema(op, opset))] if self else []
+
+    def at(self, scope: Scope, nodes: Iterable[Node]) -> "Avoided":
+        """With the ops that are refused for the results of some nodes."""
+        if not self.by_value:
+            return self
+        here = (
+            op
+            for node in nodes
+            for name in node.outputs
+            for op in self._refused.get((scope.number, name), ())
+        )
+        return Avoided(
+            self.names.union(here),
+            self.missing,
+            self.present,
+            self.never_written,
+            frozenset(),
+            self.bars_retraining,
+        )
+
+    def in_new_nodes(self) -> "Avoided":
+        return replace(self, names=self.names | self.never_written) if self.never_written else self
+
+    @cached_property
+    def _refused(self) -> dict[tuple[int, str], list[str]]:
+        refused: dict[tuple[int, str], list[str]] = {}
+        for scope, name, op in self.by_value:
+            refused.setdefault((scope, name), []).append(fold(op))
+        return refused
 
 
 @dataclass(frozen=True)

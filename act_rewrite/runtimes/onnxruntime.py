@@ -11,7 +11,8 @@ from typing import Any
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.options import RunOptions
-from act_rewrite.runtimes.protocol import CPU, Device, Kernel, Placement, Values
+from act_rewrite.runtimes.common import in_one_line
+from act_rewrite.runtimes.protocol import CPU, Device, Given, Kernel, Placement, Values
 from act_rewrite.runtimes.providers import Provider, choose_provider
 from act_rewrite.runtimes.wheels import conflict, library
 
@@ -22,7 +23,6 @@ _LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _FATAL_ONLY = 4
-_MAX_MESSAGE = 400
 
 with suppress(CannotMeasure):
     library()  # now, while the parent is still reading the model
@@ -40,8 +40,8 @@ def device(options: RunOptions) -> Device:
     )
 
 
-def load(graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> "Session":
-    return Session(graph, folder, choose_provider(options, reason), options, timed, exact)
+def load(model: Given, options: RunOptions, timed: bool, exact: bool) -> "Session":
+    return Session(model, choose_provider(options, reason), options, timed, exact)
 
 
 def ops() -> set[str]:
@@ -58,42 +58,47 @@ def reason(error: Exception) -> str:
         message,
     )
     message = message.replace("Non-zero status code returned while running", "In")
-    message = " ".join(message.split()).rstrip(".")
     if isinstance(error, MemoryError) or "bad_alloc" in message:
         return "memory ran out"
-    if len(message) > _MAX_MESSAGE:
-        return f"{message[:150]} ... {message[150 - _MAX_MESSAGE :]}"
-    return message
+    return in_one_line(message)
+
+
+def settings_for(folder: Path, options: RunOptions, exact: bool) -> Any:
+    runtime = library()
+    settings = runtime.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, _LEVELS[options.opt_level])
+    settings.intra_op_num_threads = options.threads or 0
+    # Idle threads of one session would otherwise spin, and take the cores from the other.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if exact:
+        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    return settings
+
+
+def left_to_the_cpu(session: Any) -> dict[str, str]:
+    parts = session.get_provider_graph_assignment_info()
+    return {node.name: node.op_type for each in parts if each.ep_name == CPU for node in each.get_nodes()}
 
 
 class Session:
     """One that is not `timed` profiles its first run."""
 
     def __init__(
-        self, graph: bytes, folder: Path, provider: Provider, options: RunOptions, timed: bool, exact: bool
+        self, model: Given, provider: Provider, options: RunOptions, timed: bool, exact: bool
     ) -> None:
-        runtime = library()
-        settings = runtime.SessionOptions()
-        settings.log_severity_level = _FATAL_ONLY
-        settings.graph_optimization_level = getattr(
-            runtime.GraphOptimizationLevel, _LEVELS[options.opt_level]
-        )
-        settings.intra_op_num_threads = options.threads or 0
-        # Idle threads of one session would otherwise spin, and take the cores from the other.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        if exact:
-            settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        settings = settings_for(model.path, options, exact)
         self._is_profiling = not timed
         if self._is_profiling:
             settings.enable_profiling = True
             settings.profile_file_prefix = str(Path(tempfile.mkdtemp(), "profile"))
-            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
 
-        self._provider, self._session = provider, provider.open(graph, settings, timed=timed)
+        self._provider, self._session = provider, provider.open(model.graph, settings, timed=timed)
         self._outputs: list[str] = [each.name for each in self._session.get_outputs()]
         self._kernels: tuple[Kernel, ...] = ()
-        self._quiet = runtime.RunOptions()
+        self._quiet = library().RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
 
     def run(self, sample: Values) -> Values:
@@ -124,12 +129,9 @@ class Session:
         return run
 
     def placement(self) -> Placement:
-        on_cpu: set[str] = set()
-        if len({kernel.provider for kernel in self._kernels}) > 1:
-            parts = self._session.get_provider_graph_assignment_info()
-            on_cpu = {node.name for each in parts if each.ep_name == CPU for node in each.get_nodes()}
+        is_split = len({kernel.provider for kernel in self._kernels}) > 1
         threads = self._session.get_session_options().intra_op_num_threads
-        return Placement(self._kernels, frozenset(on_cpu), threads or None)
+        return Placement(self._kernels, left_to_the_cpu(self._session) if is_split else {}, threads or None)
 
 
 def _kernels(profile: Path) -> tuple[Kernel, ...]:

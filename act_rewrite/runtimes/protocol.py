@@ -1,6 +1,6 @@
 """What a runtime offers. Each is a module of this package, and only the worker process imports it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -14,6 +14,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
+QNN = "QNNExecutionProvider"
 
 
 class Refused(Exception):
@@ -32,6 +33,24 @@ class Device:
     """Settings that make drift exact, and would make timings unlike those in deployment."""
     conflict: str | None = None
     """What is wrong with the installation, although it works."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Settings that are always made, unless the user makes them otherwise."""
+    bits: int = 32
+    """The width in which it computes a float32 model."""
+    reads_files: bool = False
+    """Whether a model must be given as a file."""
+    needs_fixed_sizes: bool = False
+    tells_placement: bool = False
+    """Whether it says which nodes it leaves to the CPU, where others refuse the model."""
+
+
+class Given(NamedTuple):
+    """A model on its way to a runtime."""
+
+    path: Path
+    """Its file or, with a `graph`, the folder from which that graph's external data starts."""
+    graph: bytes
+    outputs: Sequence[str]
 
 
 class Kernel(NamedTuple):
@@ -44,33 +63,29 @@ class Placement:
     """How a model ran. A runtime that cannot tell leaves this empty."""
 
     kernels: tuple[Kernel, ...] = ()
-    on_cpu: frozenset[str] = frozenset()
-    """The nodes that another device left to the CPU, under their names from before fusion."""
+    on_cpu: Mapping[str, str] = field(default_factory=dict)
+    """The op of each node that another device left to the CPU, by its name from before fusion."""
     threads: int | None = None
+    partitions: int | None = None
+    """In how many pieces a device that compiles graphs took the model."""
 
 
 class Loaded(Protocol):
     def run(self, sample: Values) -> Values: ...
 
     def work(self, sample: Values) -> Callable[[], object]:
-        """One inference and nothing else, to be timed."""
+        """One inference and nothing else, to be timed. Whatever must be compiled for it is by now."""
 
     def placement(self) -> Placement:
-        """That of the first run."""
+        """That of a run so far."""
 
 
 class Runtime(Protocol):
     def device(self, options: RunOptions) -> Device:
         """Raises CannotMeasure if the device that was asked for does not work."""
 
-    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> Loaded:
-        """`folder` is where the graph's external data starts from.
-
-        With `exact`, a product with quantised weights is not to quantise its other operand.
-        """
-
-    def ops(self) -> set[str]:
-        """Every op that the runtime has heard of."""
+    def load(self, model: Given, options: RunOptions, timed: bool, exact: bool) -> Loaded:
+        """With `exact`, a product with quantised weights is not to quantise its other operand."""
 
     def reason(self, error: Exception) -> str:
         """One of the runtime's exceptions in plain words."""

@@ -13,14 +13,13 @@ import traceback
 from collections.abc import Callable
 from importlib import import_module
 from itertools import count
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, BinaryIO, cast
 
 from act_rewrite.errors import ActRewriteError, CannotMeasure
 from act_rewrite.options import RunOptions
-from act_rewrite.runtimes.protocol import Device, Loaded, Placement, Refused, Runtime, Values
+from act_rewrite.runtimes.protocol import Device, Given, Loaded, Placement, Refused, Runtime, Values
 
 
 class Server:
@@ -35,11 +34,14 @@ class Server:
         return self._runtime.device(options)
 
     def ops(self) -> set[str]:
-        return self._runtime.ops()
+        """Every op that onnxruntime has heard of."""
+        from act_rewrite.runtimes.onnxruntime import ops
 
-    def load(self, graph: bytes, folder: Path, options: RunOptions, timed: bool, exact: bool) -> int:
+        return ops()
+
+    def load(self, model: Given, options: RunOptions, timed: bool, exact: bool) -> int:
         number = next(self._numbers)
-        self._models[number] = self._runtime.load(graph, folder, options, timed, exact)
+        self._models[number] = self._runtime.load(model, options, timed, exact)
         return number
 
     def unload(self, number: int) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from threading import Event, Timer
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from act_rewrite.errors import CannotMeasure
 
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",  # from 1.29, onnxruntime otherwise reports model file names to Microsoft
+    "OPENVINO_TELEMETRY_OPTOUT": "1",  # importing OpenVINO otherwise reports to Intel
+    "RUST_BACKTRACE": "0",  # tract would add one to each error
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with the model's
 }
 _LOG_TAIL = 300
@@ -44,6 +47,11 @@ class Worker:
     @property
     def is_running(self) -> bool:
         return self._process is not None
+
+    @property
+    def scratch(self) -> Path:
+        """A folder that goes when the process does."""
+        return Path(self._started().scratch)
 
     def start_early(self) -> None:
         """Let the runtime's imports overlap the caller's. A failure waits for the first call."""
@@ -80,7 +88,7 @@ class _Process:
 
     def __init__(self, runtime: str) -> None:
         with ExitStack() as stack:
-            scratch = tempfile.mkdtemp(prefix="act-rewrite-")
+            self.scratch = scratch = tempfile.mkdtemp(prefix="act-rewrite-")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             self._log = stack.enter_context(tempfile.TemporaryFile())
             paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": scratch}

@@ -40,10 +40,10 @@ class _Draw:
 
     input: Input
     shape: tuple[int, ...]
-    kind: Literal["normal", "between", "counting", "alternating", "words"]
+    kind: Literal["normal", "between", "counting", "alternating", "words", "padded"]
     low: float = 0
     high: float = 0
-    """For `normal`, these two are the mean and the deviation."""
+    """For `normal`, these two are the mean and the deviation. For `padded`, they mark padding and tokens."""
 
     def fill(self, seed: int, number: int) -> Any:
         random = np.random.default_rng([seed, number, zlib.crc32(self.input.name.encode())])
@@ -60,6 +60,10 @@ class _Draw:
             values = random.choice(_WORDS, self.shape)
         elif self.kind == "alternating":
             values = np.full(self.shape, number % 2 == 0)
+        elif self.kind == "padded":
+            values = np.full(self.shape, self.high)
+            if number % 2:
+                values[-1, -(self.shape[1] // 4) :] = self.low
         elif self.kind == "counting":
             steps = np.minimum(np.arange(self.shape[-1]) + self.low, self.high) if self.shape else self.low
             values = np.broadcast_to(steps, self.shape)
@@ -91,8 +95,9 @@ class Recipe:
 
 
 class Generator:
-    def __init__(self, model: Model, options: InputOptions) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Model, options: InputOptions, *, padded: bool = False) -> None:
+        """With `padded`, every second sample ends in padding, unless the model has a cache."""
+        self._model, self._options, self._padded = model, options, padded
         self._inputs = [each for each in inputs_of(model.proto.graph) if not each.has_default]
         _check_options(self._inputs, options)
         finder = ClueFinder(index_scopes(model))
@@ -195,7 +200,10 @@ class Generator:
         if (value := dict(guess.values).get(each.name)) is not None:
             return always(value)
         if clues.role in ("mask", "padding"):
-            return always(1 if clues.role == "mask" else 0)
+            token = 1 if clues.role == "mask" else 0
+            if self._padded and not self.cache_inputs and len(shape) == 2 and shape[0] and shape[1] >= 4:
+                return _Draw(each, shape, "padded", 1 - token, token)
+            return always(token)
         if each.is_float:
             is_setting = math.prod(shape) <= _TINY < most_elements and clues.role == "data"
             if is_setting:

@@ -14,6 +14,7 @@ class Outcome(StrEnum):
     NOT_ASKED_FOR = "not what was asked for"
     DOES_NOT_RUN = "does not run"
     AVOIDED_OP = "uses an avoided op"
+    FALLS_BACK = "leaves more to the CPU"
     OVER = "over the limit"
     FASTER_BUT_OVER = "faster, but over the limit"
     WITHIN = "within the limits"

@@ -10,15 +10,15 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.gate.rounding import SelfCheck
 from act_rewrite.measure.latency import BUDGET_SECONDS, SAME_WITHIN
 from act_rewrite.measure.reference import Reference, Run, Trial, race, try_model
-from act_rewrite.options import Options
+from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.requests_met import check_avoided
 from act_rewrite.pipeline.search import recipe
+from act_rewrite.pipeline.search.arena import Arena
 from act_rewrite.pipeline.search.entry import Entry, Outcome, Ratio
 from act_rewrite.pipeline.search.mixing import widest_mix
 from act_rewrite.pipeline.search.moves import moves
 from act_rewrite.pipeline.self_check import rounding_in, self_check
-from act_rewrite.result import Check, Latency
-from act_rewrite.rewriter.find import Survey
+from act_rewrite.result import Latency, Speed
 from act_rewrite.rewriter.plan import Plan, plan
 from act_rewrite.rewriter.request import Request
 
@@ -28,22 +28,32 @@ _CONFIRMING_SHARE = 0.2  # of the time budget
 
 
 class Ladder:
-    def __init__(self, survey: Survey, start: Request, reference: Reference, options: Options) -> None:
-        self._survey, self._reference, self._options = survey, reference, options
+    def __init__(self, start: Draft, reference: Reference, arena: Arena) -> None:
+        self._survey, self._options, self._reference, self._arena = (
+            start.survey,
+            start.options,
+            reference,
+            arena,
+        )
         self._progress, self._started = reference.runner.progress, monotonic()
+        self._is_timed = arena.is_onnxruntime or not arena.runner.device.software
+        self._lacking_at_first = arena.count_lacking(start.model) if arena.count_lacking else 0
         self.ran_out = False
 
-        self.first = Entry(start, plan(survey, start), "original", time=Ratio())
+        self.first = Entry(start.request, start.plan, "original", time=Ratio() if self._is_timed else None)
         self.entries, self._leaders = [self.first], [self.first]
         self._tried = {self.first.plan.spelling}
         self._starts: dict[Reference, Trial] = {}
         self._leading_trial = self._assess(self.first, reference)
-        self.starts_changed = bool(self.first.plan.patches or survey.is_changed)
+        self.starts_changed = bool(self.first.plan.patches or start.survey.is_changed)
         if self.starts_changed:
-            latency = race(reference, reference, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
-            self.first.label, self.first.time = "as requested", Ratio.of(latency)
+            self.first.label = "as requested"
+        if self.starts_changed and arena.original and self._is_timed:
+            self.first.time = Ratio.of(
+                race(reference, arena.original, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
+            )
             original = Entry(
-                start, Plan(()), "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio()
+                start.request, Plan(()), "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio()
             )
             self.entries.insert(0, original)
 
@@ -75,7 +85,11 @@ class Ladder:
         return min(misses, key=lambda each: each.rel_l2 or 0, default=self.first)
 
     def _beats_the_start(self, trial: Trial, fresh: Reference) -> bool:
-        start: Run = self._start_on(fresh) if self.starts_changed else fresh
+        if not self._is_timed:
+            return _by_drift(trial, self._start_on(fresh)) == "faster"
+        start: Run = (
+            fresh if self._arena.is_onnxruntime and not self.starts_changed else self._start_on(fresh)
+        )
         seconds = min(BUDGET_SECONDS, self._options.time_budget * _CONFIRMING_SHARE)
         return race(fresh, start, trial).run(seconds).verdict == "faster"
 
@@ -88,13 +102,17 @@ class Ladder:
         self.entries.append(entry)
         try:
             trial = self._assess(entry, self._reference)
-            latency = None if _kernels(trial) == _kernels(self._leading_trial) else self._race(trial)
+            has_same_kernels = self._arena.is_onnxruntime and _kernels(trial) == _kernels(self._leading_trial)
+            latency = self._race(trial) if self._is_timed and not has_same_kernels else None
         except CannotMeasure:
             entry.eligible, entry.outcome = False, Outcome.DOES_NOT_RUN
             return entry
 
         leader, verdict = self._leaders[-1], latency.verdict if latency else None
-        entry.time = (leader.time or Ratio()).times(Ratio.of(latency) if latency else Ratio())
+        if self._is_timed:
+            entry.time = (leader.time or Ratio()).times(Ratio.of(latency) if latency else Ratio())
+        else:
+            verdict = _by_drift(trial, self._leading_trial)
         if not entry.eligible:
             entry.outcome = Outcome.FASTER_BUT_OVER if verdict == "faster" else Outcome.OVER
         elif verdict == "faster" or not leader.eligible:
@@ -130,6 +148,10 @@ class Ladder:
         entry.max_abs = max((each.max_abs or 0.0 for each in trial.outputs), default=None)
         if self._has_avoided_ops(entry):
             entry.outcome = Outcome.AVOIDED_OP
+        elif not self._arena.is_onnxruntime and len(trial.placement.on_cpu) > len(
+            self._start_on(reference).placement.on_cpu
+        ):
+            entry.outcome = Outcome.FALLS_BACK
         else:
             entry.outcome = Outcome.WITHIN if self._passes(entry.plan, reference, trial) else Outcome.OVER
         entry.eligible = entry.outcome is Outcome.WITHIN
@@ -137,16 +159,20 @@ class Ladder:
 
     def _passes(self, decided: Plan, reference: Reference, trial: Trial) -> bool:
         """The gate's checks. What the search adds may not show in an output that has no limit."""
-        check = None
+        check = self._arena.rounding
+        if check and not (self._arena.is_onnxruntime and decided.keeps_functions):
+            return gate.passes(trial.outputs, self._options, check)
         if self.first.plan.keeps_functions:
             check = self_check(self._survey, decided, reference, trial, self._options)
         elif self._drifts_further_where_unlimited(trial, self._start_on(reference)):
             return False
-        findings = gate.judge(trial.outputs, self._options, check)
-        return all(each.outcome == "pass" for each in findings if isinstance(each, Check))
+        return gate.passes(trial.outputs, self._options, check)
 
     def _drifts_further_where_unlimited(self, trial: Trial, start: Trial) -> bool:
-        check, at_first = SelfCheck(rounding_in(self._survey)), {each.name: each for each in start.outputs}
+        check, at_first = (
+            SelfCheck(rounding_in(self._survey.original)),
+            {each.name: each for each in start.outputs},
+        )
         return any(
             each.departure > at_first[each.name].departure + check.allowance(each)
             for each in gate.without_limits(trial.outputs, self._options)
@@ -159,15 +185,17 @@ class Ladder:
 
     def _try(self, decided: Plan, reference: Reference) -> Trial:
         model = self._survey.patched(decided.patches)
-        return try_model(reference, reference.runner, model, "candidate", self._options.class_axes())
+        return try_model(reference, self._arena.runner, model, "candidate", self._options.class_axes())
 
     def _has_avoided_ops(self, entry: Entry) -> bool:
-        if not entry.request.avoided.names:
+        if not (entry.request.avoided.names or self._arena.count_lacking):
             return False
-        checks = check_avoided(
-            self._survey, entry.request, entry.plan, self._survey.patched(entry.plan.patches)
+        model = self._survey.patched(entry.plan.patches)
+        if self._arena.count_lacking and self._arena.count_lacking(model) > self._lacking_at_first:
+            return True
+        return any(
+            each.outcome != "pass" for each in check_avoided(self._survey, entry.request, entry.plan, model)
         )
-        return any(each.outcome != "pass" for each in checks)
 
     def _race(self, trial: Trial) -> Latency:
         """Time in instalments, and stop once the interval says whether the gain is worth having."""
@@ -183,6 +211,12 @@ class Ladder:
         self._progress("Searching", min(elapsed, budget), budget)
         self.ran_out = elapsed >= budget
         return not self.ran_out
+
+
+def _by_drift(trial: Trial, other: Trial) -> Speed:
+    """Where nothing is timed, less drift takes the place of less time."""
+    ours, theirs = (max(each.rel_l2 or 0 for each in one.outputs) for one in (trial, other))
+    return "faster" if ours < 0.8 * theirs else "same"
 
 
 def _kernels(trial: Trial) -> Counter[tuple[str, str]]:

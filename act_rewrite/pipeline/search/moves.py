@@ -7,6 +7,7 @@ from act_rewrite.catalog import ACTIVATIONS, form_names
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.plan import Plan, plan
 from act_rewrite.rewriter.request import Request
+from act_rewrite.rewriter.selecting import Avoided
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,10 @@ def moves(survey: Survey, start: Request, *, approximate: bool, contrib: bool) -
             options = [
                 Move(name, form) for form in form_names(activation) if name in names and form != "keep"
             ]
-            ranked = [(_rank(plan(survey, move.on(start)), name), move) for move in options]
+            plans = {move: plan(survey, move.on(start)) for move in options}
+            ranked = [
+                (_rank(each, name), move) for move, each in plans.items() if not _is_barred(each, name, start)
+            ]
             for (error, _), move in sorted(ranked, key=lambda pair: pair[0]):
                 if (approximate or not error) and (contrib or move.form != "contrib"):
                     yield move
@@ -47,6 +51,17 @@ def moves(survey: Survey, start: Request, *, approximate: bool, contrib: bool) -
     if contrib:
         yield Move(fuse=True)
     yield from forms_of(free & primitive)
+
+
+def _is_barred(decided: Plan, activation: str, start: Request) -> bool:
+    """Whether it writes what no rewrite for the target may."""
+    never = Avoided(start.avoided.never_written)
+    return any(
+        never.among(each.patch.ops, each.site.scope.opset)
+        or (start.avoided.bars_retraining and each.form and each.form.needs_retraining)
+        for each in decided.rewritten
+        if each.site.activation.name == activation
+    )
 
 
 def _rank(decided: Plan, activation: str) -> tuple[float, bool]:

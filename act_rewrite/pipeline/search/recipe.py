@@ -1,5 +1,6 @@
 """Spell a request as the options that give the same model without a search."""
 
+import os
 import tomllib
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from act_rewrite.files import replacing, writing
 from act_rewrite.options import Options
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.request import Request
+from act_rewrite.targets import file_of
 
 _SIGNATURE = b"# Written by act-rewrite --auto, which may write it again.\n"
 
@@ -35,12 +37,17 @@ def settings(request: Request, survey: Survey, options: Options) -> dict[str, An
         "set": dict(request.forms),
         "site": dict(request.site_forms),
         "portable": request.portable,
+        "target": _target(options),
         "avoid": list(options.avoid),
         "opset": options.opset,
         "fuse": request.fuse,
         "fold-scales": request.fold_scales,
     }
-    modifiers = {"freeze-initializers": options.freeze_initializers, "qdq": options.qdq}
+    modifiers = {
+        "freeze-initializers": options.freeze_initializers,
+        "qdq": options.qdq,
+        "allow-fallback": options.allow_fallback,
+    }
     if not any(chosen.values()):  # selecting nothing would mean --portable
         present = [site.activation.name for site in survey.sites if site.match]
         chosen = {"set": {present[0]: "keep"}} if present else {"portable": True}
@@ -53,11 +60,18 @@ def settings(request: Request, survey: Survey, options: Options) -> dict[str, An
     return {key: value for key, value in (chosen | modifiers | filters).items() if value}
 
 
+def _target(options: Options) -> str | None:
+    """A file is given by its full path, since a configuration's paths start from its own folder."""
+    if file := file_of(options.target):
+        return str(file.absolute())
+    return None if options.target is None else os.fspath(options.target)
+
+
 def arguments(settings: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
     for key, value in settings.items():
         values = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else value
-        values = [str(value)] if isinstance(value, int) else values
+        values = [str(value)] if isinstance(value, int | str) else values
         words += [f"--{key}"] if value is True else [word for each in values for word in (f"--{key}", each)]
     return words
 

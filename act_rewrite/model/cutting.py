@@ -1,0 +1,85 @@
+"""Cut some nodes out of a model, as a model of their own that shares its weights."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import canonical, domains_in_use
+from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.walk import callee, function_id, subgraphs, within
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+_READ_ONLY_THE_SHAPE = ("Shape", "Size")
+_INITIALIZERS_NEED_NO_INPUT_FROM = 4
+
+
+def cut(
+    scope: Scope,
+    nodes: Iterable[Node],
+    inputs: Sequence[ValueInfoProto],
+    outputs: Sequence[ValueInfoProto],
+    constants: Arrays | None = None,
+) -> Model:
+    """Whatever else the nodes read must be stored in the model, or be among `constants`."""
+    whole, nodes = scope.model.proto, sorted(nodes, key=lambda node: node.turn)
+    proto = ModelProto(ir_version=max(whole.ir_version, _INITIALIZERS_NEED_NO_INPUT_FROM))
+    graph = proto.graph
+    graph.name = "part"
+    graph.node.extend(node.proto for node in nodes)
+    graph.input.extend(inputs)
+    graph.output.extend(outputs)
+
+    given = {each.name for each in inputs}
+    for name in (name for name in read_from_outside(nodes) if name not in given):
+        stored = scope.stored(name)
+        tensor = stored.tensor if stored else numpy_helper.from_array((constants or {})[name])
+        graph.initializer.add().CopyFrom(tensor)
+        graph.initializer[-1].name = name
+
+    called = {callee(node) for body in within(graph) for node in body.node}
+    if not called.isdisjoint(map(function_id, whole.functions)):
+        proto.functions.extend(whole.functions)
+    domains = domains_in_use(proto)[0] - {""}
+    proto.opset_import.add(domain="", version=scope.opset)
+    proto.opset_import.extend(each for each in whole.opset_import if canonical(each.domain) in domains)
+    return scope.model.with_proto(proto)
+
+
+def declared_as(name: str, array: NDArray[Any]) -> ValueInfoProto:
+    element_type = (
+        TensorProto.STRING if array.dtype == object else helper.np_dtype_to_tensor_dtype(array.dtype)
+    )
+    return helper.make_tensor_value_info(name, element_type, array.shape)
+
+
+def read_from_outside(nodes: Collection[Node]) -> list[str]:
+    made = {name for node in nodes for name in node.outputs}
+    return list(dict.fromkeys(name for node in nodes for name in node.reads if name not in made))
+
+
+def needed_for(scope: Scope, names: Iterable[str], known: Collection[str] = ()) -> set[Node]:
+    """The nodes that compute some values from the `known` ones. Constant nodes count as stored values."""
+    found: set[Node] = set()
+    wanted = list(names)
+    while wanted:
+        node = scope.producers.get(name := wanted.pop())
+        if node and node not in found and name not in known and not scope.stored(name):
+            found.add(node)
+            wanted += node.reads
+    return found
+
+
+def from_the_data(scope: Scope) -> set[str]:
+    """The values that depend on more than weights and sizes. Runtimes fold the others into constants."""
+    found = from_the_data(scope.parent) if scope.parent else set()
+    found.update(name for name in scope.inputs if not scope.stored(name))
+    for node in scope.order:
+        if any(subgraphs(node.proto)) or (
+            node.op not in _READ_ONLY_THE_SHAPE and found.intersection(node.reads)
+        ):
+            found.update(node.outputs)
+    return found

@@ -1,0 +1,21 @@
+"""Where the candidates of a search run, and what that place asks of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from act_rewrite.gate.rounding import SelfCheck
+from act_rewrite.measure.reference import Run
+from act_rewrite.measure.runner import Runner
+from act_rewrite.model.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Arena:
+    runner: Runner
+    original: Run | None
+    """None if it does not run there."""
+    rounding: SelfCheck | None = None
+    """A target's."""
+    is_onnxruntime: bool = True
+    count_lacking: Callable[[Model], int] | None = None
+    """How many nodes of a model a target's list lacks."""

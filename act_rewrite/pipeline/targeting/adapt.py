@@ -1,0 +1,90 @@
+"""Rewrite what an installed target objects to, and ask it again, until it has no objection or none helps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from act_rewrite.measure.asking.asker import Answer, Asker
+from act_rewrite.measure.asking.trouble import Objection
+from act_rewrite.measure.inputs.samples import Samples
+from act_rewrite.measure.inputs.spec import inputs_of
+from act_rewrite.model.model import Model
+from act_rewrite.model.types import Shape
+from act_rewrite.pipeline.changes import first_known
+from act_rewrite.pipeline.draft import Draft
+from act_rewrite.rewriter.chores import CHORES
+
+_MOST_ROUNDS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    draft: Draft
+    original: Answer
+    objections: Sequence[Objection]
+    """To nodes of the original, from every round."""
+
+
+def adapt(draft: Draft, asker: Asker) -> Adaptation:
+    only_sized = not (draft.plan.patches or draft.survey.first_pass.outcomes or draft.wishes.opset)
+    original = asker.ask(draft.model if only_sized else draft.original)
+    objections = list(original.objections)
+    for _ in range(_MOST_ROUNDS):
+        if not (answer := asker.ask(draft.model)).trouble:
+            break
+        objections += [each for each in answer.objections if _is_the_originals(each, draft)]
+        if not (better := _without(answer.objections, draft) or _tidier(draft, answer, asker)):
+            break
+        draft = better
+    return Adaptation(draft, original, list({(each.name, each.op): each for each in objections}.values()))
+
+
+def sizes_of(model: Model, samples: Samples) -> dict[str, Shape]:
+    """For each input that has a free size, the sizes on which all samples agree."""
+    free = [
+        each.name
+        for each in inputs_of(model.proto.graph)
+        if each.shape is None or not all(isinstance(size, int) for size in each.shape)
+    ]
+    seen: dict[str, set[tuple[int, ...]]] = {}
+    for sample in samples:
+        for name in free:
+            if isinstance(sample.get(name), np.ndarray):
+                seen.setdefault(name, set()).add(sample[name].shape)
+    return {
+        name: tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+        for name, shapes in seen.items()
+        if len(set(map(len, shapes))) == 1
+    }
+
+
+def _without(objections: Iterable[Objection], draft: Draft) -> Draft | None:
+    """None if all are known already. A new node counts against whatever it was written for."""
+    avoided, before = draft.wishes.avoided, draft.survey.first_pass.before
+    refused = {
+        (scope.number, name, node.op)
+        for scope, node in (each.place for each in objections if each.place)
+        for result in filter(None, node.outputs)
+        for name in (result, *first_known(scope, result, before[scope.number]))
+    }
+    if refused <= avoided.by_value:
+        return None
+    return draft.wishing(replace(draft.wishes, avoided=replace(avoided, by_value=avoided.by_value | refused)))
+
+
+def _tidier(draft: Draft, answer: Answer, asker: Asker) -> Draft | None:
+    """With the first chore that makes the target say something else."""
+    for chore in (each for each in CHORES if each not in draft.wishes.chores and not answer.runs):
+        other = draft.wishing(replace(draft.wishes, chores=(*draft.wishes.chores, chore)))
+        if other.model.proto != draft.model.proto and asker.ask(other.model).trouble != answer.trouble:
+            return other
+    return None
+
+
+def _is_the_originals(objection: Objection, draft: Draft) -> bool:
+    if objection.place is None:
+        return False
+    scope, node = objection.place
+    old = draft.survey.first_pass.before[scope.number].producers.get(next(filter(None, node.outputs), ""))
+    return old is not None and (old.op, old.inputs) == (node.op, node.inputs)

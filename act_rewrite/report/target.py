@@ -1,0 +1,44 @@
+"""The report's table of what a target objected to, and what became of that."""
+
+from collections import Counter
+
+from act_rewrite.report.section import Section
+from act_rewrite.report.text import counted
+from act_rewrite.result import TargetNode, TargetReport
+
+_CAUSES = {"refused": "refused", "crash": "crashes", "cpu": "falls back", "wrong": "wrong result"}
+
+
+def target_section(target: TargetReport, command: str, complete: bool) -> Section:
+    lines = [_facts(target, command)]
+    if complete:
+        rows = [(each.name, each.op, _CAUSES[each.cause], _outcome(each)) for each in target.refused]
+        reasons = {each.op: each.reason for each in target.refused if each.cause != "cpu"}
+        lines += [f"{op}: {reason}" for op, reason in reasons.items()]
+        return Section("Target", lines, ("name", "op", "in the original", "remedy"), rows)
+    counts = Counter((each.op, _CAUSES[each.cause], _outcome(each)) for each in target.refused)
+    rows = [(f"{count:,}", *row) for row, count in counts.items()]
+    return Section("Target", lines, ("count", "op", "in the original", "remedy"), rows)
+
+
+def _facts(target: TargetReport, command: str) -> str:
+    facts = [" ".join(filter(None, [target.name, target.version]))]
+    if not target.run:
+        facts.append("not run")
+    elif target.emulated:
+        facts.append("on an emulator")
+    if target.bits != 32:
+        facts.append(f"{target.bits} bits")
+    if target.partitions is not None:
+        facts.append(counted(target.partitions, "partition"))
+    if target.on_cpu:
+        facts.append(f"{counted(len(target.on_cpu), 'node')} left over")
+    if target.original_runs and not target.refused:
+        facts.append(
+            "takes the first model as it is" if command == "compare" else "takes the original as it is"
+        )
+    return ", ".join(facts)
+
+
+def _outcome(node: TargetNode) -> str:
+    return node.remedy or "none"

@@ -1,0 +1,105 @@
+"""OpenCV's dnn module, as a `Runtime`."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from importlib import metadata
+from typing import Any
+
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.names import choose
+from act_rewrite.options import RunOptions
+from act_rewrite.runtimes.common import from_extra, in_one_line, require_known
+from act_rewrite.runtimes.protocol import Device, Given, Placement, Values
+
+_SWITCHES = {"fusion": "enableFusion", "winograd": "enableWinograd"}
+_CHOICES = {
+    "backend": ("setPreferableBackend", "DNN_BACKEND_"),
+    "target": ("setPreferableTarget", "DNN_TARGET_"),
+}
+
+
+@cache
+def _library() -> Any:
+    return from_extra("cv2", "opencv")
+
+
+with suppress(CannotMeasure):
+    _library()
+
+
+def device(options: RunOptions) -> Device:
+    cv2, settings = _library(), _settings(options)
+    backend = settings.get("setPreferableBackend", cv2.dnn.DNN_BACKEND_OPENCV)
+    if settings.get("setPreferableTarget", cv2.dnn.DNN_TARGET_CPU) not in cv2.dnn.getAvailableTargets(
+        backend
+    ):
+        message = "This build of OpenCV does not have that backend and target, and would use the CPU instead."
+        raise CannotMeasure("device", message)
+    return Device(
+        provider="OpenCV",
+        version=cv2.__version__,
+        bits=16 if options.provider_options.get("target", "").lower().endswith("fp16") else 32,
+        conflict=_conflict(),
+        reads_files=True,
+    )
+
+
+def load(model: Given, options: RunOptions, timed: bool, exact: bool) -> "Net":
+    return Net(model, options)
+
+
+def reason(error: Exception) -> str:
+    """A message without the place in OpenCV's source, or the path of the model."""
+    message = re.sub(r"OpenCV\(\S+\) \S+ error: \(-?\d+:([^)]*)\)", r"\1", str(error))
+    message = re.sub(r"DNN/ONNX: the model '.*' cannot be loaded by the DNN engine\.", "", message)
+    return in_one_line(re.sub(r"Unspecified error|in function '[^']*'|(?m:^>)", "", message))
+
+
+class Net:
+    def __init__(self, model: Given, options: RunOptions) -> None:
+        if options.threads:
+            _library().setNumThreads(options.threads)
+        self._net, self._outputs = _library().dnn.readNetFromONNX(str(model.path)), list(model.outputs)
+        for method, value in _settings(options).items():
+            getattr(self._net, method)(value)
+
+    def run(self, sample: Values) -> Values:
+        return dict(zip(self._outputs, self._forward(sample), strict=True))
+
+    def work(self, sample: Values) -> Callable[[], object]:
+        return partial(self._forward, sample)
+
+    def placement(self) -> Placement:
+        return Placement(threads=_library().getNumThreads())
+
+    def _forward(self, sample: Values) -> Any:
+        for name, array in sample.items():
+            self._net.setInput(array, name)
+        return self._net.forward(self._outputs)
+
+
+def _settings(options: RunOptions) -> dict[str, int]:
+    """The argument for each method of a net."""
+    require_known(options, (*_SWITCHES, *_CHOICES))
+    settings = {}
+    for key, typed in options.provider_options.items():
+        if key in _SWITCHES:
+            settings[_SWITCHES[key]] = int(choose(typed, ("0", "1"), f"value of {key}"))
+        else:
+            method, prefix = _CHOICES[key]
+            names = [each.removeprefix(prefix) for each in dir(_library().dnn) if each.startswith(prefix)]
+            settings[method] = getattr(_library().dnn, prefix + choose(typed, names, f"OpenCV {key}"))
+    return settings
+
+
+def _conflict() -> str | None:
+    """Its four wheels all install the same files."""
+    wheels = []
+    for name in (f"opencv{part}-python{kind}" for part in ("", "-contrib") for kind in ("", "-headless")):
+        with suppress(metadata.PackageNotFoundError):
+            wheels.append(metadata.distribution(name).name)
+    if len(wheels) < 2:
+        return None
+    return f"{' and '.join(wheels)} hide each other. Remove them all, and install one."

@@ -1,0 +1,100 @@
+"""Qualcomm's NPU, through onnxruntime's QNN plugin, as a `Runtime`. Without one, that emulates it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import onnx
+
+from act_rewrite.errors import CannotMeasure
+from act_rewrite.options import RunOptions
+from act_rewrite.runtimes import onnxruntime
+from act_rewrite.runtimes.common import BySize, from_extra
+from act_rewrite.runtimes.protocol import QNN, Device, Given, Kernel, Placement, Values
+from act_rewrite.runtimes.providers import Provider
+from act_rewrite.runtimes.wheels import conflict, library
+
+_SNAPDRAGON_8_GEN_3 = "57"
+
+reason = onnxruntime.reason
+
+
+@cache
+def _plugin() -> Any:
+    module = from_extra("onnxruntime_qnn", "qnn")
+    library().register_execution_provider_library(QNN, module.get_library_path())
+    return module
+
+
+def _npu() -> Any:
+    _plugin()
+    devices = [each for each in library().get_ep_devices() if each.ep_name == QNN]
+    if not devices:
+        raise CannotMeasure("device", "The QNN plugin found no NPU, and has no emulator for this machine.")
+    return min(devices, key=lambda each: each.device.type.name != "NPU")
+
+
+def device(options: RunOptions) -> Device:
+    is_emulated = _npu().device.type.name != "NPU"
+    settings = {"offload_graph_io_quantization": "0"}  # or the outermost Q/DQ pair goes to the CPU
+    if is_emulated:
+        settings["soc_model"] = _SNAPDRAGON_8_GEN_3
+    return Device(
+        provider=QNN,
+        version=_plugin().__version__,
+        name="emulator" if is_emulated else None,
+        software=is_emulated,
+        conflict=conflict(),
+        options=settings,
+        bits=16,
+        needs_fixed_sizes=True,
+        tells_placement=True,
+    )
+
+
+def load(model: Given, options: RunOptions, timed: bool, exact: bool) -> "Graphs":
+    return Graphs(model, options, exact)
+
+
+class Graphs:
+    def __init__(self, model: Given, options: RunOptions, exact: bool) -> None:
+        self._model, self._options, self._exact = model, options, exact
+        self._session = BySize(self._compile)
+        self._placement = Placement()
+
+    def run(self, sample: Values) -> Values:
+        return dict(zip(self._model.outputs, self.work(sample)(), strict=True))
+
+    def work(self, sample: Values) -> Callable[[], Any]:
+        return partial(self._session(sample).run, self._model.outputs, sample)
+
+    def placement(self) -> Placement:
+        """That of the sizes at which most was left to the CPU."""
+        return self._placement
+
+    def _compile(self, sample: Values) -> Any:
+        chosen = {**device(self._options).options, **self._options.provider_options}
+        if "backend_type" not in chosen:
+            chosen.setdefault("backend_path", _plugin().get_qnn_htp_path())
+        settings = onnxruntime.settings_for(self._model.path, self._options, self._exact)
+        graph = _with_sizes_of(sample, self._model.graph)
+        session = Provider(QNN, chosen, plugin=_npu()).open(graph, settings, timed=False)
+
+        parts = session.get_provider_graph_assignment_info()
+        placement = Placement(
+            tuple(Kernel(node.op_type, each.ep_name) for each in parts for node in each.get_nodes()),
+            onnxruntime.left_to_the_cpu(session),
+            partitions=sum(each.ep_name == QNN for each in parts),
+        )
+        self._placement = max(placement, self._placement, key=lambda each: len(each.on_cpu))
+        return session
+
+
+def _with_sizes_of(sample: Values, graph: bytes) -> bytes:
+    """onnxruntime's own overrides reach only sizes that have a name."""
+    model = onnx.load_from_string(graph)
+    for each in model.graph.input:
+        if each.name in sample and each.type.HasField("tensor_type"):
+            element_type = each.type.tensor_type.elem_type
+            each.type.CopyFrom(onnx.helper.make_tensor_type_proto(element_type, sample[each.name].shape))
+    return model.SerializeToString()
