@@ -57,7 +57,7 @@ class Plan:
 
     def run(self, sample: Values) -> Values:
         results = self.work(sample)()
-        return dict(zip(self._model.outputs, (each.to_numpy() for each in results), strict=True))
+        return dict(zip(self._model.outputs, map(_array, results), strict=True))
 
     def work(self, sample: Values) -> Callable[[], Any]:
         runnable, inputs = self._compiled(sample)
@@ -75,6 +75,13 @@ class Plan:
         if transform := self._settings.get("transform"):
             typed.transform(transform)
         return _library().runtime_for_name(self._settings.get("runtime", "default")).prepare(typed), inputs
+
+
+def _array(tensor: Any) -> Any:
+    try:
+        return tensor.to_numpy()
+    except _library().TractError:  # an int64 that came from a shape has a type of its own
+        return tensor.convert_to(_library().DatumType.I64).to_numpy()
 
 
 def _fact(name: str, value: Any) -> str:

@@ -10,6 +10,7 @@ from act_rewrite.measure.asking.asker import Asker, left_to_the_cpu
 from act_rewrite.measure.asking.trouble import Trouble, trouble_in
 from act_rewrite.measure.inputs.feeds import Feeder
 from act_rewrite.measure.reference import Reference, Run, Trial, try_model
+from act_rewrite.measure.runnable import draws_random_numbers
 from act_rewrite.model.model import Model
 from act_rewrite.pipeline import steps
 from act_rewrite.pipeline.evidence import Finding
@@ -91,6 +92,10 @@ def _does_not_run(hearing: Hearing, model: Model, account: Account, trouble: Tro
 
 def _whose_fault(hearing: Hearing, trial: Trial) -> Iterator[Notice]:
     venue, reference = hearing.venue, hearing.reference
+    if draws_random_numbers(trial.model):
+        message = f"The model draws random numbers, and {venue.name} draws others than onnxruntime does."
+        yield Notice("target-drift", f"{message} Pass --inputs that turn its noise off.")
+        return
     try:
         outputs = try_model(
             reference, venue.home, trial.model, trial.label, venue.options.class_axes()
