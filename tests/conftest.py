@@ -2,6 +2,7 @@ import os
 import textwrap
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -50,15 +51,19 @@ class SharedWorker(Worker):
 
 @pytest.fixture(scope="session")
 def shared_worker():
-    yield (worker := SharedWorker())
-    worker.stop()
+    """Gives the one worker of a runtime."""
+    workers = {}
+    yield lambda runtime="onnxruntime": workers.setdefault(runtime, SharedWorker(runtime))
+    for each in workers.values():
+        each.stop()
 
 
 @pytest.fixture(autouse=True)
 def one_worker_for_many_runs(request, shared_worker, monkeypatch):
     """Starting one takes longer than most tests do. Those marked `own_worker` get theirs as users do."""
     if not request.node.get_closest_marker("own_worker"):
-        monkeypatch.setattr("act_rewrite.pipeline.start.Worker", lambda: shared_worker)
+        monkeypatch.setattr("act_rewrite.pipeline.start.Worker", shared_worker)
+        monkeypatch.setattr("act_rewrite.pipeline.targeting.venue.Worker", shared_worker)
 
 
 @pytest.fixture

@@ -4,11 +4,13 @@ import json
 import math
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from click.testing import CliRunner
 from onnx import helper, numpy_helper, parser
 
@@ -123,6 +125,16 @@ def compared(a, b, **options):
     return act_rewrite.compare(
         a, b, act_rewrite.CompareOptions(**{"latency": False, "device": "cpu", **options})
     )
+
+
+def needs(target):
+    """A mark that skips a test where a target's runtime is not installed."""
+    module = {"opencv": "cv2", "qnn": "onnxruntime_qnn"}.get(target, target)
+    return pytest.mark.skipif(find_spec(module) is None, reason=f"needs the extra {target}")
+
+
+def targets(*names):
+    return pytest.mark.parametrize("target", [pytest.param(each, marks=needs(each)) for each in names])
 
 
 def found(path):

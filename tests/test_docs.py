@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from act_rewrite import targets
 from act_rewrite.cli import flags
 from tests.helpers import FUSED, ROOT, TRANSFORMER, cli, found
 
@@ -65,10 +65,13 @@ def test_the_ci_recipes_run(recipe, files, a_users_repository):
     assert all(Path(each).stat().st_size for each in [*files, "deploy.onnx"])
 
 
-@pytest.mark.parametrize("line", re.findall(r"`(--avoid [^`]+)` \|", page("targets.md")))
-@pytest.mark.parametrize("model", [TRANSFORMER, FUSED], ids=lambda path: path.stem)
-def test_the_lines_for_other_runtimes_work(model, line):
-    assert cli(model, *shlex.split(line), "--dry-run", "--no-latency").exit_code == 0
+def test_the_example_of_a_target_works():
+    Path("board.toml").write_text(blocks(page("targets.md"), "toml")[0])
+    assert cli(FUSED, "--target", "board.toml", "--no-latency").exit_code == 0
+
+
+def test_every_target_is_described():
+    assert not [name for name in targets.names() if f"| `{name}` |" not in page("targets.md")]
 
 
 def test_the_python_example_runs(a_users_repository, capsys):

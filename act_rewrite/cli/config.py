@@ -34,7 +34,6 @@ _DISPLACES = {
     "ranges": ("inputs",),
     "device": ("provider", "provider_options"),
     "provider": ("device",),
-    "target": ("device", "provider", "fuse"),
     "quiet": ("verbose",),
     "verbose": ("quiet",),
     "fuse": ("portable",),

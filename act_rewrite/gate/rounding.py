@@ -87,7 +87,7 @@ def _check_output(output: OutputDrift, check: SelfCheck) -> Check:
         message += (
             f"With no limit, that is past rounding for {check.target}, which is {check.allowance(output):g}."
         )
-        if output.rel_l2 is not None and math.isfinite(output.rel_l2):
+        if not output.discrete and output.rel_l2 is not None and math.isfinite(output.rel_l2):
             message += f" --max-rel-l2 {rounded_up(output.rel_l2)} would pass."
     elif not check.keeps_functions:
         message += "It has no limit, so --auto has to keep it within rounding."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -20,12 +21,10 @@ def disturbed(model: Model, shares: Mapping[Change, float]) -> Model:
     """Floats are off by that share on average. Of quantised values, that share is one step off."""
     writer, scopes = Writer(model), index_scopes(model)
     for seed, (each, share) in enumerate(shares.items()):
-        body, clean = writer.bodies[each.scope.number], writer.name()
-        producer = scopes[each.scope.number].producers[each.result]
-        body.node[producer.position].output[producer.outputs.index(each.result)] = clean
-        disturb = _stepped if each.is_quantised else _scaled
-        disturb(writer, body, clean, each.types, share, seed)
-        body.node[-1].output[0] = each.result
+        disturb = partial(
+            _stepped if each.is_quantised else _scaled, writer, types=each.types, share=share, seed=seed
+        )
+        writer.interpose(scopes[each.scope.number], each.result, disturb)
     return writer.finish()
 
 

@@ -116,10 +116,12 @@ class Runner:
         return lambda repeats: float(call("time", repeats))
 
     @contextmanager
-    def unoptimised(self) -> Iterator[Self]:
+    def unoptimised(self, *, on_the_cpu: bool = False) -> Iterator[Self]:
         """This runtime with its graph optimisations off."""
         self._close_all()
         options = replace(self.options, opt_level="off", latency=False)
+        if on_the_cpu:
+            options = replace(options, device="cpu", provider=None, provider_options={})
         other = type(self)(self._worker, options, self.progress, exact_products=self.exact_products)
         try:
             yield other

@@ -13,9 +13,11 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, nump
 
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import domains_in_use, standard_opset, update_imports
+from act_rewrite.model.scope import Scope
 from act_rewrite.model.walk import Body, FunctionId, bodies, callee, function_id, op_name, subgraphs
 
 _KEPT_BY_A_LOOP = 1024
+_NUMBERS = count()  # shared, since one writer's model may be given to another
 
 _Taps: TypeAlias = dict[Hashable, str]
 
@@ -27,10 +29,10 @@ class Writer:
         self.model = model.copy()
         self.bodies = list(bodies(self.model.proto))
         self.opset = standard_opset(model.proto)
-        self._domains, self._numbers = domains_in_use(model.proto), count()
+        self._domains = domains_in_use(model.proto)
 
     def name(self) -> str:
-        return f"act-rewrite:measuring:{next(self._numbers)}"
+        return f"act-rewrite:measuring:{next(_NUMBERS)}"
 
     def node(self, body: Body, op: str, *inputs: str, **attributes: Any) -> str:
         body.node.append(helper.make_node(op, inputs, [name := self.name()], name, **attributes))
@@ -38,6 +40,21 @@ class Writer:
 
     def constant(self, body: Body, values: Any, dtype: type = np.int64) -> str:
         return self.node(body, "Constant", value=numpy_helper.from_array(np.asarray(values, dtype)))
+
+    def interpose(self, scope: Scope, value: str, change: Callable[[Body, str], object]) -> None:
+        """Let the last node that `change` writes, from the old value, take that value's name.
+
+        `scope` is of the model as it was given. An input is left as it is.
+        """
+        body, old = self.bodies[scope.number], self.name()
+        if producer := scope.producers.get(value):
+            body.node[producer.position].output[producer.outputs.index(value)] = old
+        elif isinstance(body, GraphProto) and value in scope.initializers and value not in scope.inputs:
+            next(each for each in body.initializer if each.name == value).name = old
+        else:
+            return
+        change(body, old)
+        body.node[-1].output[0] = value
 
     def finish(self) -> Model:
         update_imports(self.model.proto, self._domains)
@@ -73,6 +90,15 @@ class Tapper(Writer):
             odd_step = self.node(body, "Add", self.node(body, "Add", half, half), self.constant(body, [1]))
             part = self.node(body, "Slice", flat, zero, size, zero, odd_step)
         self._own[id(body)][key] = self.node(body, "Cast", part, to=TensorProto.FLOAT)
+
+    def peak(self, key: Hashable, scope: int, value: str) -> None:
+        """A tap that holds the largest finite magnitude in a float32 value."""
+        body = self.bodies[scope]
+        sizes = self.node(body, "Abs", value)
+        if self.opset >= 9:
+            is_finite = self.node(body, "Less", sizes, self.constant(body, np.inf, np.float32))
+            sizes = self.node(body, "Where", is_finite, sizes, self.constant(body, 0, np.float32))
+        self._own[id(body)][key] = self._flat(body, self.node(body, "ReduceMax", sizes))
 
     def outputs(self) -> _Taps:
         """The output of each tap. One inside an op whose subgraphs cannot be given outputs is left out."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from act_rewrite import gate
-from act_rewrite.gate.rounding import SelfCheck
+from act_rewrite.gate.rounding import ROUNDING_IN_16_BITS, SelfCheck
 from act_rewrite.measure.change import Change
 from act_rewrite.measure.reference import Trial, try_model
 from act_rewrite.model.model import Model
@@ -18,6 +18,7 @@ from act_rewrite.pipeline.exercised import check_exercised
 from act_rewrite.pipeline.fused_back import look_behind_fusion
 from act_rewrite.pipeline.self_check import self_check
 from act_rewrite.pipeline.targeting.account import Account
+from act_rewrite.pipeline.targeting.overflow import check_overflow
 from act_rewrite.pipeline.targeting.verdict import Hearing, judge
 from act_rewrite.result import Drift, Notice
 
@@ -55,6 +56,8 @@ def verify(
     changes = changes_of(survey, plan)
     yield from _note_fallback(changes, trial)
     yield from steps.time_both(reference, reference, trial, options)
+    if rounding and rounding.rounding == ROUNDING_IN_16_BITS and gate.passes(trial.outputs, options, check):
+        yield from check_overflow(reference, draft.model, rounding, options, was_run=False)
 
     if changes:
         for finding in check_exercised(draft, reference, drift):

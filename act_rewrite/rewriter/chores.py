@@ -61,8 +61,9 @@ def _inline_functions(model: Model) -> None:
         model.proto.CopyFrom(inliner.inline_local_functions(model.proto))
 
 
+INLINING = Chore(_inline_functions, "the model's functions were written out where they are called")
 CHORES = (
-    Chore(_inline_functions, "the model's functions were written out where they are called"),
+    INLINING,
     Chore(_drop_value_info, "the declarations of inner values (value_info) were dropped"),
     Chore(_unname_output_sizes, "the outputs' free sizes lost their names"),
     Chore(_sort_nodes, "the nodes were put in order"),

@@ -61,7 +61,11 @@ class Plan:
 
     def work(self, sample: Values) -> Callable[[], Any]:
         runnable, inputs = self._compiled(sample)
-        return partial(runnable.run, [_library().Tensor.from_numpy(sample[name]) for name in inputs])
+        tensors = [_library().Tensor.from_numpy(sample[name]) for name in inputs]
+        if "transform" in self._settings:  # which may have changed the inputs' types
+            facts = runnable.input_facts()
+            tensors = [each.convert_to(fact.datum_type()) for each, fact in zip(tensors, facts, strict=True)]
+        return partial(runnable.run, tensors)
 
     def placement(self) -> Placement:
         return Placement(threads=1)

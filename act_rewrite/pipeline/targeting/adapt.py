@@ -11,9 +11,10 @@ from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.inputs.spec import inputs_of
 from act_rewrite.model.model import Model
 from act_rewrite.model.types import Shape
+from act_rewrite.model.walk import callee, function_id
 from act_rewrite.pipeline.changes import first_known
 from act_rewrite.pipeline.draft import Draft
-from act_rewrite.rewriter.chores import CHORES
+from act_rewrite.rewriter.chores import CHORES, INLINING, Chore
 
 _MOST_ROUNDS = 32
 
@@ -29,14 +30,17 @@ class Adaptation:
 def adapt(draft: Draft, asker: Asker) -> Adaptation:
     only_sized = not (draft.plan.patches or draft.survey.first_pass.outcomes or draft.wishes.opset)
     original = asker.ask(draft.model if only_sized else draft.original)
-    objections = list(original.objections)
+    objections, last_that_ran = list(original.objections), None
     for _ in range(_MOST_ROUNDS):
         if not (answer := asker.ask(draft.model)).trouble:
             break
+        last_that_ran = draft if answer.runs else last_that_ran
         objections += [each for each in answer.objections if _is_the_originals(each, draft)]
         if not (better := _without(answer.objections, draft) or _tidier(draft, answer, asker)):
             break
         draft = better
+    if last_that_ran and not asker.ask(draft.model).runs:
+        draft = last_that_ran
     return Adaptation(draft, original, list({(each.name, each.op): each for each in objections}.values()))
 
 
@@ -74,12 +78,19 @@ def _without(objections: Iterable[Objection], draft: Draft) -> Draft | None:
 
 
 def _tidier(draft: Draft, answer: Answer, asker: Asker) -> Draft | None:
-    """With the first chore that makes the target say something else."""
+    """With the first chore that makes the target say something else, or that lays open a function."""
+    functions = set(map(function_id, draft.model.proto.functions))
+    if any(each.place and callee(each.place[1].proto) in functions for each in answer.objections):
+        return None if INLINING in draft.wishes.chores else _after(INLINING, draft)
     for chore in (each for each in CHORES if each not in draft.wishes.chores and not answer.runs):
-        other = draft.wishing(replace(draft.wishes, chores=(*draft.wishes.chores, chore)))
-        if other.model.proto != draft.model.proto and asker.ask(other.model).trouble != answer.trouble:
+        other = _after(chore, draft)
+        if asker.ask(other.model).trouble != answer.trouble:
             return other
     return None
+
+
+def _after(chore: Chore, draft: Draft) -> Draft:
+    return draft.wishing(replace(draft.wishes, chores=(*draft.wishes.chores, chore)))
 
 
 def _is_the_originals(objection: Objection, draft: Draft) -> bool:

@@ -15,6 +15,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.pipeline import steps
 from act_rewrite.pipeline.evidence import Finding
 from act_rewrite.pipeline.targeting.account import Account, check_fallback, failures
+from act_rewrite.pipeline.targeting.overflow import check_overflow
 from act_rewrite.pipeline.targeting.venue import Venue
 from act_rewrite.result import Check, Drift, Notice, TargetReport
 from act_rewrite.runtimes.protocol import Placement
@@ -74,6 +75,8 @@ def judge(
         ]
         yield (report := replace(report, blocking=account.of_the_result(wrong)))
         yield from failures(venue.name, report.blocking) if wrong else _whose_fault(hearing, trial)
+    elif report.bits < 32:
+        yield from check_overflow(reference, model, check, options, was_run=True)
     yield from steps.note_extra_outputs(trial)
     yield from steps.note_quantisation(reference, trial)
     yield from _time(hearing, trial, report)

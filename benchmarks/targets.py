@@ -1,0 +1,113 @@
+"""Which models get onto which runtimes, what a search gains there, and what asking a runtime costs.
+
+python -m benchmarks.targets
+"""
+
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import act_rewrite
+from act_rewrite import CompareOptions, Options, Result
+from act_rewrite.measure.asking.trouble import attempt
+from act_rewrite.measure.establish import establish
+from act_rewrite.model.reader import read_model
+from act_rewrite.pipeline.targeting.venue import venue_of
+from act_rewrite.progress import silent
+from act_rewrite.runtimes.worker import Worker
+from act_rewrite.targets import Installed
+from benchmarks.harness import ROOT, header, model, row
+from samples.real_models import file_ends, page_of_text
+
+ON_THE_CPU = ("tract", "opencv", "openvino")
+
+
+def before_and_after(result: Result) -> str:
+    assert result.target
+    left = sum(each.cause == "cpu" for each in result.target.refused)
+    before = f"{left} nodes on the CPU" if left else "runs" if result.target.original_runs else "refused"
+    drift = f"{max(each.rel_l2 or 0 for each in result.drift.outputs):.0e}" if result.drift else "refused"
+    return f"{before} → {drift}" + ("" if result.verdict == "pass" else ", exit 1")
+
+
+def reach(scratch: Path) -> None:
+    np.save(page := scratch / "page.npy", page_of_text(320, 320))
+    np.save(line := scratch / "line.npy", page_of_text(48, 192))
+    np.save(file := scratch / "file.npy", file_ends(ROOT / "README.md"))
+    one = Options(dims={"batch_size": 1})
+    jobs = [
+        ("MiniLM, fully optimised", "minilm-biasgelu", one, True),
+        ("MiniLM, with FastGelu", "minilm-fastgelu", one, True),
+        ("MiniLM, saved by a session", "minilm-saved", one, True),
+        ("SmolLM2", "smollm2-fp32", Options(), False),
+        ("PP-OCR classifier, saved by a session", "ocr-classifier-saved", Options(inputs=line), True),
+        ("PP-OCR detector, likewise", "ocr-detector-saved", Options(inputs=page), True),
+        ("PP-OCR recogniser, likewise", "ocr-recogniser-saved", Options(inputs=line), True),
+        ("Silero VAD, likewise", "silero-vad-saved", Options(), True),
+        ("SmolLM2 in 4 bits", "smollm2-int4", Options(), False),
+        ("MiniLM as published, batch 4", "minilm", Options(dims={"batch_size": 4}, samples=1), True),
+        ("Magika as published", "magika", Options(inputs=file), True),
+    ]
+    header("Model", *ON_THE_CPU, "qnn")
+    for title, name, options, fits_the_emulator in jobs:
+        options = replace(options, latency=False, output=scratch / "out.onnx")
+        cells = [
+            before_and_after(act_rewrite.rewrite(model(name), replace(options, target=target)))
+            for target in (*ON_THE_CPU, *["qnn"] * fits_the_emulator)
+        ]
+        row(title, *cells, *[""] * (not fits_the_emulator))
+
+
+def searches(scratch: Path) -> None:
+    path, shapes = model("ocr-classifier"), {"x": (1, 3, 48, 192)}
+
+    def speed_up(options: Options, target: str) -> str:
+        result = act_rewrite.rewrite(
+            path, replace(options, shapes=shapes, threads=1, output=scratch / "out.onnx")
+        )
+        assert result.output
+        timing = CompareOptions(target=target, shapes=shapes, threads=1)
+        runs = [act_rewrite.compare(path, result.output, timing) for _ in range(3)]
+        return f"{1 / statistics.median(each.latency.ratio for each in runs if each.latency):.2f}"
+
+    header("Target", "Speed-up of onnxruntime's choice", "Of `--auto --target`")
+    for target, opset in (("opencv", None), ("tract", 14), ("openvino", None)):
+        theirs = speed_up(Options(forms={"hardswish": "hardsigmoid"}), target)
+        row(
+            target + f", `--opset {opset}`" * bool(opset),
+            theirs,
+            speed_up(Options(auto=True, target=target, opset=opset), target),
+        )
+
+
+def asking(scratch: Path) -> None:
+    """From the refusal of the whole model to the list of nodes, against loading the model that it takes."""
+    path, options = model("minilm-biasgelu"), Options(latency=False, output=scratch / "out.onnx")
+    header("Target", "Finding the refused nodes", "A load and a first run", "Ratio")
+    for target in ("tract", "opencv"):
+        saved = act_rewrite.rewrite(path, replace(options, target=target)).output
+        assert saved
+        finding, loading = [], []
+        with Worker() as home, venue_of(Installed(target), options, home, silent) as venue:
+            reference = establish(venue.home, original := read_model(path), options, "original")
+            for _ in range(5):
+                answer = venue.asker(reference).ask(original)
+                start = time.perf_counter()
+                assert answer.objections
+                finding.append(time.perf_counter() - start)
+                assert venue.runner.device  # a crash has ended the worker, whose start is not to count
+                start = time.perf_counter()
+                attempt(venue.runner, read_model(Path(saved)), reference.samples[0])
+                loading.append(time.perf_counter() - start)
+        find, load = statistics.median(finding), statistics.median(loading)
+        row(target, f"{find:.2f} s", f"{load:.2f} s", f"{find / load:.1f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        for table in (asking, searches, reach):
+            table(Path(temporary))

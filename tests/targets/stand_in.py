@@ -1,0 +1,72 @@
+"""A runtime with faults that a test chooses: onnxruntime, behind the protocol and under tract's name.
+
+Its settings, which `--provider-option` passes, each name ops:
+`refuses`, `crashes`, `doubles` (the result), and `pair`, which refuses the first op feeding the second.
+`fuses` is such a pair with a doubled result. With `declarations`, value_info is refused.
+"""
+
+import os
+
+import onnx
+import onnxruntime
+
+from act_rewrite.model.walk import all_nodes, bodies
+from act_rewrite.runtimes.protocol import Device, Placement
+
+
+def device(options):
+    bits = int(options.provider_options.get("bits", 32))
+    return Device(provider="stand-in", version="1", bits=bits, reads_files=True)
+
+
+def reason(error):
+    return str(error)
+
+
+def load(model, options, timed, exact):
+    proto, rules = onnx.load(model.path), options.provider_options
+    for node in all_nodes(proto):
+        spellings = {node.op_type, *(f"{node.op_type}.{each.name}" for each in node.attribute)}
+        if spellings & set(rules.get("crashes", "").split(",")):
+            os.abort()
+        if spellings & set(rules.get("refuses", "").split(",")):
+            raise ValueError(f"no {node.op_type}")
+    if _second_of(rules.get("pair"), proto.graph):
+        raise ValueError("cannot fuse")
+    if "declarations" in rules and proto.graph.value_info:
+        raise ValueError("value_info clashes")
+    if "functions" in rules and proto.functions:
+        raise ValueError("no functions")
+    for body in bodies(proto):
+        doubled = [node for node in body.node if node.op_type in rules.get("doubles", "").split(",")]
+        for node in [*doubled, *_second_of(rules.get("fuses"), body)]:
+            name, node.output[0] = node.output[0], f"{node.output[0]}:half"
+            body.node.append(onnx.helper.make_node("Add", [node.output[0]] * 2, [name]))
+    return Loaded(proto, model.outputs)
+
+
+def _second_of(pair, body):
+    """As in a real runtime, nothing is fused across a value that is also an output."""
+    first, _, second = (pair or "").partition(",")
+    exposed = {getattr(each, "name", each) for each in body.output}
+    inner = {node.output[0] for node in body.node if node.op_type == first} - exposed
+    return [node for node in body.node if node.op_type == second and inner & set(node.input)]
+
+
+class Loaded:
+    def __init__(self, proto, outputs):
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+        self._session, self._outputs = (
+            onnxruntime.InferenceSession(proto.SerializeToString(), settings),
+            outputs,
+        )
+
+    def run(self, sample):
+        return dict(zip(self._outputs, self._session.run(None, sample), strict=True))
+
+    def work(self, sample):
+        return lambda: self.run(sample)
+
+    def placement(self):
+        return Placement()

@@ -1,0 +1,44 @@
+"""Published models on the runtimes that they would be deployed on."""
+
+import numpy as np
+import pytest
+
+from samples.real_models import fetch, file_ends
+from tests.helpers import ROOT, codes, measured
+
+pytestmark = pytest.mark.network
+
+
+@pytest.mark.parametrize("target", ["tract", "opencv", "openvino"])
+@pytest.mark.parametrize(
+    "name", ["minilm-biasgelu", "minilm-saved", "ocr-recogniser-saved", "silero-vad-saved"]
+)
+def test_an_optimised_model_needs_no_other_flag(name, target):
+    result = measured(fetch(name), target=target, output="out.onnx")
+    assert (result.verdict, max(each.rel_l2 for each in result.drift.outputs) < 1e-4) == ("pass", True)
+
+
+def test_optimised_minilm_is_one_partition_on_the_npu():
+    result = measured(fetch("minilm-biasgelu"), target="qnn", dims={"batch_size": 1}, samples=2, dry_run=True)
+    assert (result.verdict, result.target.partitions, result.drift.outputs[0].rel_l2 < 2e-2) == (
+        "pass",
+        1,
+        True,
+    )
+
+
+def test_minilm_at_batch_4_does_not_pass_on_the_npu():
+    dims = {"batch_size": 4, "sequence_length": 16}
+    assert measured(fetch("minilm"), target="qnn", dims=dims, samples=1, dry_run=True).exit_code == 1
+
+
+def test_magika_passes_on_the_npu_with_neither_a_real_file_nor_noise_that_just_fits():
+    np.save("in.npy", file_ends(ROOT / "README.md"))
+    real = measured(fetch("magika"), target="qnn", inputs="in.npy", dry_run=True)
+    noise = measured(fetch("magika"), target="qnn", shapes={"bytes": (1, 2048)}, samples=1, dry_run=True)
+    assert (codes(real.failures), codes(noise.failures)) == (["self-check"], ["float16-overflow"])
+
+
+def test_magika_does_not_take_the_tool_down_in_opencv():
+    result = measured(fetch("magika"), target="opencv", dry_run=True)
+    assert (result.exit_code, [each.op for each in result.target.blocking]) == (1, ["Add"])
