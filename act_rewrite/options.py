@@ -30,6 +30,13 @@ MAX_SAMPLES = 10_000
 LOWEST_OPSET = 11
 
 
+class _Unset(float):
+    """A default that can be told from the same number typed."""
+
+
+USUAL_BUDGET = _Unset(20)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Selection:
     """What to rewrite. If nothing is selected, `portable` is."""
@@ -49,6 +56,8 @@ class Selection:
     opset: int | None = None
     freeze_initializers: bool = False
     qdq: bool = False
+    fit_float16: bool = False
+    unfuse: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,12 +133,17 @@ class Limits:
 class CompareOptions(InputOptions, RunOptions, TargetOptions, Limits):
     """The options of `compare`."""
 
+    trace: bool = False
+    save_repro: AnyPath | None = None
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", choose(self.device, DEVICES, "device"))
         level = fold(self.opt_level).removeprefix("ort-").removeprefix("enable-")
         level = _LEVELS_AS_ONNXRUNTIME_NAMES_THEM.get(level, level)
         object.__setattr__(self, "opt_level", choose(level, OPT_LEVELS, "optimisation level"))
         _require(self.provider is None or self.device == "auto", "Pass --device or --provider, not both.")
+        if self.save_repro is not None:
+            object.__setattr__(self, "trace", True)
         _within("samples", self.samples, 1, MAX_SAMPLES)
         _within("seed", self.seed, 0)
         _within("threads", self.threads, 1, 1024)
@@ -162,20 +176,20 @@ class Options(Selection, CompareOptions):
     keep_failed: bool = False
     dry_run: bool = False
     verify: bool = True
-    trace: bool = False
     auto: bool = False
-    time_budget: float = 20
+    time_budget: float = USUAL_BUDGET
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("avoid", "only", "skip"):
+        for name in ("avoid", "only", "skip", "unfuse"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
         _within("opset", self.opset, LOWEST_OPSET)
         _within("time-budget", self.time_budget, 0.1)
         _require(
-            self.verify or not (self.auto or self.trace or self.save_inputs),
-            "--auto, --trace and --save-inputs run the model, so they cannot go with --no-verify.",
+            self.verify or not (self.auto or self.trace or self.save_inputs or self.fit_float16),
+            "--auto, --trace, --fit-float16 and --save-inputs run the model, "
+            "so they cannot go with --no-verify.",
         )
         _require(self.latency or not self.auto, "--auto times the model, so it cannot go with --no-latency.")
 

@@ -29,13 +29,17 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class SiteTrace:
-    low: float
-    high: float
+    low: float | None = None
+    high: float | None = None
     """The range of the inputs that the site saw."""
-    local_error: float
+    local_error: float | None = None
     """The largest error of the form on those inputs."""
-    rel_l2: float | None
+    rel_l2: float | None = None
     """The drift at the site's output, from this site and all before it."""
+    alone: float | None = None
+    """The relative L2 drift of the worst output when only this site is rewritten."""
+    group: int = 1
+    """Where sites are many, how many were rewritten together for that figure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +123,29 @@ class TargetReport:
     """What was changed that is no computation."""
     milliseconds: float | None = None
     """The new model's time, where the original does not run to be compared with it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LargeValue:
+    """A node at which a value is too large for float16, or nearly."""
+
+    name: str
+    op: str
+    peak: float
+    factor: float | None = None
+    """The power of two by which it is now held."""
+    reason: str | None = None
+    """Why it is not rescaled."""
+    skipped: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float16Report:
+    headroom: float
+    rescaled: Sequence[LargeValue]
+    masks: Sequence[str]
+    tight: Sequence[LargeValue]
+    keep_in_float32: Sequence[LargeValue]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,11 +283,52 @@ class Latency:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Culprit:
+    name: str
+    op: str
+    cause: Literal[
+        "form", "difference", "overflow", "coarse kernel", "wrong kernel", "together", "accumulation"
+    ]
+    detail: str
+    nodes: Sequence[str] = ()
+    """The fewest that show the fault."""
+    rel_l2: float | None = None
+    value: float | None = None
+    """What overflows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """A value that two models share by name, and compute with other nodes or weights."""
+
+    name: str
+    op: str
+    alone: float | None
+    group: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trace:
-    activation_share: float | None
+    activation_share: float | None = None
     """The share of run time that goes when the listed sites are deleted outright."""
     low: float | None = None
     high: float | None = None
+    culprit: Culprit | None = None
+    remedy: Sequence[str] = ()
+    """Arguments with which the gate would pass."""
+    differences: Sequence[Difference] = ()
+    repro: str | None = None
+    """Where the smallest model that shows a runtime's fault was saved."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    culprit: Culprit
+    remedy: str | None
+    """None if nothing helped."""
+    before: float | None = None
+    after: float | None = None
+    """The worst output's relative L2 drift, on the sample that showed the fault."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,6 +354,7 @@ class Search:
     """The command-line arguments that give the same model without a search."""
     config: Mapping[str, Any] | None = None
     """Where forms are mixed, the contents of the file that `reproduce` passes to --config."""
+    repairs: Sequence[Repair] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,6 +375,9 @@ class Result:
     lowerings: Sequence[LoweringReport] = ()
     conversion: Conversion | None = None
     target: TargetReport | None = None
+    float16: Float16Report | None = None
+    unfused: Sequence[str] = ()
+    """The nodes whose results are kept from fusing with what reads them."""
     folded_scales: int = 0
     remaining: Mapping[str, int] = field(default_factory=dict)
     seen: Mapping[str, int] = field(default_factory=dict)

@@ -39,9 +39,20 @@ _DISPLACES = {
     "fuse": ("portable",),
     "portable": ("fuse",),
 }
-_NEED_A_RUN = {*(each.name for each in flags.GATE), "auto", "trace", "save_inputs", "target"}
+_NEED_A_RUN = {
+    *(each.name for each in flags.GATE),
+    "auto",
+    "trace",
+    "save_inputs",
+    "save_repro",
+    "fit_float16",
+    "target",
+}
 _NEED_TIMING = {"max_slowdown", "auto"}
-_DISPLACES_WHEN_OFF = {"latency": ("max_slowdown", "auto"), "verify": ("auto", "trace", "save_inputs")}
+_DISPLACES_WHEN_OFF = {
+    "latency": ("max_slowdown", "auto"),
+    "verify": ("auto", "trace", "save_inputs", "save_repro"),
+}
 
 
 def as_typed(context: click.Context) -> Settings:

@@ -69,7 +69,7 @@ SELECTION = [
     ),
     _flag(
         "--time-budget",
-        f"Bound the search of --auto. [default: {Options.time_budget:g}]",
+        f"Bound the search of --auto. [default: {Options.time_budget:g}, and more for a target]",
         type=float,
         metavar="SECONDS",
     ),
@@ -77,6 +77,13 @@ SELECTION = [
         "--freeze-initializers", "Take initializers that are also inputs as constants, and drop those inputs."
     ),
     _switch("--qdq", "In a site between Q/DQ pairs, quantise each new edge too."),
+    _switch("--fit-float16", "Rescale by powers of two where a value on the samples would overflow float16."),
+    _flag(
+        "--unfuse",
+        "Keep a runtime from fusing the nodes whose name matches with what follows.",
+        metavar="GLOB",
+        multiple=True,
+    ),
     _flag("--only", "Rewrite only the sites whose name matches.", metavar="GLOB", multiple=True),
     _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
     _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
@@ -144,7 +151,12 @@ RUNNING = [
 ]
 VERIFYING = [
     _flag("--verify/--no-verify", "Run the models, or save the rewrite unchecked.", default=True),
-    _switch("--trace", "Report each site's input range, its error and the drift after it."),
+]
+TRACING = [
+    _switch("--trace", "Name the site or the node that is to blame for the drift."),
+    _path(
+        "--save-repro", "Trace, and save the smallest model that shows a runtime's fault, with its inputs."
+    ),
 ]
 GATE = [
     _limit("--max-abs", "Fail if any element drifts by more."),
@@ -188,7 +200,7 @@ REWRITE = {
     "Target": TARGET,
     "Output": OUTPUT,
     "Inputs": INPUTS,
-    "Running": RUNNING + VERIFYING,
+    "Running": RUNNING + VERIFYING + TRACING,
     "Gate": GATE,
     "Reports": REPORTS,
     "Configuration": CONFIGURATION,
@@ -201,7 +213,7 @@ INSPECT = {
 COMPARE = {
     "Target": TARGET,
     "Inputs": INPUTS,
-    "Running": RUNNING,
+    "Running": RUNNING + TRACING,
     "Gate": GATE,
     "Reports": REPORTS,
     "Configuration": CONFIGURATION,

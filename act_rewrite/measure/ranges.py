@@ -1,7 +1,6 @@
 """How large a model's values get on some samples, and what float16 would make of that."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from onnx import TensorProto
@@ -12,14 +11,10 @@ from act_rewrite.measure.reference import Reference, run_sample, try_model
 from act_rewrite.measure.taps import Tapper, Writer
 from act_rewrite.measure.widening import widened
 from act_rewrite.model.model import Model
-from act_rewrite.model.scope import index_scopes
+from act_rewrite.model.scope import Place, index_scopes
+from act_rewrite.model.types import FLOAT16_MAX
 from act_rewrite.model.walk import Body
 from act_rewrite.result import OutputDrift
-
-Place: TypeAlias = tuple[int, str]
-"""The number of a scope, and the name of a value that it defines."""
-
-FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def peaks_of(reference: Reference, model: Model) -> dict[Place, float]:

@@ -1,19 +1,19 @@
 """Old nodes against new on the same values, which tells a wrong rewrite from a sensitive model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto
 
 from act_rewrite.measure.change import Change
 from act_rewrite.measure.drift.tally import Tally
+from act_rewrite.measure.grafting import graft
 from act_rewrite.measure.reference import Reference, run_sample
 from act_rewrite.measure.taps import Tapper, Writer
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Scope, index_scopes
-from act_rewrite.model.walk import Body, subgraphs, within
+from act_rewrite.model.walk import Body
 
 _ELEMENTS_IN_ALL = 1 << 23
 _ELEMENTS_AT_LEAST = 1 << 12
@@ -71,33 +71,8 @@ def _either_way(writer: Writer, body: Body, quantised: str) -> dict[str, str]:
 
 def _graft(writer: Writer, change: Change, saved: Scope) -> str:
     """Copy the nodes that the saved file has for a change to beside the old ones, and name their result."""
-    body, nodes = writer.bodies[saved.number], change.nodes_in(saved)
-    renamed = {name: writer.name() for node in nodes for name in node.outputs if name}
-    for name in dict.fromkeys(name for node in nodes for name in node.reads):
-        if not change.scope.owner(name) and (stored := saved.stored(name)):
-            renamed[name] = writer.node(
-                body, "Constant", value=_adopted(writer.model, stored.tensor, saved.model)
-            )
-    for node in nodes:
-        if node.outputs[0] == change.result or not saved.stored(node.outputs[0]):
-            copy = body.node.add()
-            copy.CopyFrom(node.proto)
-            copy.name = writer.name()
-            _rename(copy, renamed)
+    renamed = graft(writer, saved, change.nodes_in(saved), lambda name: bool(change.scope.owner(name)))
     return renamed.get(change.result, change.result)
-
-
-def _adopted(model: Model, tensor: TensorProto, source: Model) -> TensorProto:
-    if (span := source.span(tensor)) is None:
-        return tensor
-    model.attach(own := TensorProto(data_type=tensor.data_type, dims=tensor.dims), span)
-    return own
-
-
-def _rename(node: NodeProto, renamed: Mapping[str, str]) -> None:
-    inner = (each for graph in subgraphs(node) for body in within(graph) for each in body.node)
-    for names in (node.output, node.input, *(each.input for each in inner)):
-        names[:] = [renamed.get(name, name) for name in names]
 
 
 def _worst_error(tally: Tally) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -61,6 +61,10 @@ _PLAIN: dict[int, Any] = {
 def plain_value(attribute: AttributeProto) -> Any:
     """None for one that is no number, text or list of numbers."""
     return _PLAIN[attribute.type](attribute) if attribute.type in _PLAIN else None
+
+
+Place: TypeAlias = tuple[int, str]
+"""The number of a scope, and the name of a value that it defines."""
 
 
 class Stored(NamedTuple):

@@ -20,6 +20,8 @@ FLOATS: frozenset[int] = frozenset(
     {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 )
 
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+
 INFERENCE_ERRORS = (
     shape_inference.InferenceError,
     checker.ValidationError,

@@ -1,6 +1,6 @@
 """What both passes changed, in terms of the original's values."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from act_rewrite.measure.change import Change
 from act_rewrite.model.scope import Scope
@@ -19,7 +19,7 @@ def changes_of(survey: Survey, plan: Plan) -> list[Change]:
     named += [(f"{each.root.name} (scale {number})", each) for number, each in enumerate(plan.folds)]
     for name, patch in named:
         original = survey.first_pass.before[patch.scope.number]
-        for result in first_known(patch.scope, patch.root.outputs[0], original):
+        for result in first_known(patch.scope, patch.root.outputs[0], original.defined):
             whole = by_result.get((original, result))
             types = (
                 whole.types
@@ -32,11 +32,11 @@ def changes_of(survey: Survey, plan: Plan) -> list[Change]:
     return changes
 
 
-def first_known(scope: Scope, name: str, original: Scope) -> Iterator[str]:
+def first_known(scope: Scope, name: str, known: Container[str]) -> Iterator[str]:
     """A site that a lowering wrote shows in the nearest values that the original has."""
     waiting, seen = [name], {name}
     while waiting:
-        if (name := waiting.pop()) in original.defined:
+        if (name := waiting.pop()) in known:
             yield name
             continue
         later = [

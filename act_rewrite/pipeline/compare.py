@@ -25,6 +25,7 @@ from act_rewrite.pipeline.targeting import listed
 from act_rewrite.pipeline.targeting.account import Account
 from act_rewrite.pipeline.targeting.venue import Venue, venue_of
 from act_rewrite.pipeline.targeting.verdict import Hearing, judge
+from act_rewrite.pipeline.tracing.comparisons import trace
 from act_rewrite.progress import Progress
 from act_rewrite.result import Drift, Notice, Result
 from act_rewrite.runtimes.protocol import Placement
@@ -72,6 +73,8 @@ def _measure(
     yield from steps.note_quantisation(reference, trial)
     yield from steps.time_both(reference, reference, trial, options)
     yield from _note_branches(reference, second, drift)
+    if options.trace:
+        yield from trace(reference, second, runner, drift, options)
 
 
 def _measure_on_target(first: Model, second: Model, venue: Venue) -> Iterator[Finding]:
@@ -86,6 +89,8 @@ def _measure_on_target(first: Model, second: Model, venue: Venue) -> Iterator[Fi
         yield from judge(Hearing(venue, reference, asker, first, report), second, second, account, "second")
     ):
         yield from _note_branches(reference, second, drift)
+        if venue.options.trace:
+            yield from trace(reference, second, venue.runner, drift, venue.options)
 
 
 def _note_branches(reference: Reference, second: Model, drift: Drift) -> Iterator[Finding]:

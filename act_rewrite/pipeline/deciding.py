@@ -10,7 +10,7 @@ from act_rewrite.measure.runner import Runner
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Scope, index_scopes
 from act_rewrite.options import Options
-from act_rewrite.pipeline.basis import Basis
+from act_rewrite.pipeline.basis import Basis, basis_for
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.evidence import Evidence, stopped_by
 from act_rewrite.pipeline.fusing import kernels_for
@@ -20,6 +20,7 @@ from act_rewrite.pipeline.targeting import installed, listed
 from act_rewrite.pipeline.targeting.venue import venue_of
 from act_rewrite.pipeline.targeting.verdict import Hearing
 from act_rewrite.progress import Progress
+from act_rewrite.result import Trace
 from act_rewrite.rewriter.kernels import Kernels
 from act_rewrite.rewriter.lower import Wishes
 from act_rewrite.rewriter.passes import prepare
@@ -78,7 +79,10 @@ def deciding(
             )
             if options.auto and hearing.asker.ask(draft.model).runs:
                 draft, hearing, account = search_on_target(draft, hearing)
-                job = replace(job, draft=draft, hearing=hearing, evidence=job.evidence.plus([account]))
+                blamed = [Trace(culprit=each.culprit) for each in account.repairs[:1]]
+                job = replace(
+                    job, draft=draft, hearing=hearing, evidence=job.evidence.plus([account, *blamed])
+                )
         except (CannotMeasure, MemoryError) as obstacle:
             job = job.stopped_by(obstacle)
         yield job
@@ -96,12 +100,15 @@ def _in_onnxruntime(
     job = Job(
         draft, runner, not draft.plan.keeps_functions, listed.rounding_for(target, model) if target else None
     )
-    if options.auto:
-        try:
+    try:
+        if options.auto:
             draft, basis, account = search_here(draft, runner, target)
             job = replace(job, draft=draft, basis=basis, evidence=Evidence((account,)))
-        except (CannotMeasure, MemoryError) as obstacle:
-            job = job.stopped_by(obstacle)
+        elif options.fit_float16:
+            basis = basis_for(draft.survey, draft.plan, runner, options)
+            job = replace(job, draft=(draft := draft.measured_on(basis.reference)), basis=basis)
+    except (CannotMeasure, MemoryError) as obstacle:
+        job = job.stopped_by(obstacle)
     if not target:
         return job
     checks = listed.check_list(

@@ -12,6 +12,7 @@ from act_rewrite.result import (
     Conversion,
     DeviceReport,
     Drift,
+    Float16Report,
     InputReport,
     Latency,
     Notice,
@@ -41,6 +42,7 @@ Finding: TypeAlias = (
     | SiteTraces
     | Conversion
     | TargetReport
+    | Float16Report
 )
 _Kind = TypeVar("_Kind", bound=Finding)
 
@@ -81,6 +83,7 @@ class Evidence:
             "checks": self.every(Check),
             "conversion": self.latest(Conversion),
             "target": self.latest(TargetReport),
+            "float16": self.latest(Float16Report),
             "device": self.latest(DeviceReport),
             "inputs": self.latest(InputReport),
             "drift": self.latest(Drift),

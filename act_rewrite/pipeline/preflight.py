@@ -12,6 +12,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.types import shape_of
 from act_rewrite.names import unknown
 from act_rewrite.options import CompareOptions
+from act_rewrite.pipeline.tracing.device import repro_files
 from act_rewrite.targets import file_of
 
 
@@ -20,6 +21,8 @@ def preflight(models: Sequence[Model], options: CompareOptions, others: Footprin
     _check_outputs_named(models[0], options)
     samples = [] if options.inputs is None else sample_files(Path(options.inputs))
     saved = [Destination("--save-inputs", each) for each in _saved_samples(options, others)]
+    if options.save_repro is not None:
+        saved += [Destination("--save-repro", each) for each in repro_files(Path(options.save_repro))]
     reads = [
         *(file for each in models for file in each.files),
         *samples,

@@ -1,7 +1,7 @@
 """The checks that need no runtime: named activations and sites took their forms, and avoided ops are gone."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from act_rewrite.catalog.recognise import owner_of
 from act_rewrite.lowerings import HOLDERS
@@ -9,16 +9,25 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops, foreign_ops
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.walk import all_nodes, op_name
+from act_rewrite.pipeline.draft import Draft
 from act_rewrite.result import Check, Notice
 from act_rewrite.rewriter.account import all_outcomes
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.lower import LeftOut, Lowered, Refused
 from act_rewrite.rewriter.plan import Plan, Rewritten, Skipped, form_name, ops_of
 from act_rewrite.rewriter.request import Request
-from act_rewrite.rewriter.selecting import Avoided
+from act_rewrite.rewriter.selecting import Avoided, matches
 
 _MOST_NAMED = 6
 _WAY_ROUND = "--allow-missing would accept that."
+
+
+def is_as_requested(draft: Draft) -> bool:
+    survey, request, plan = draft.survey, draft.request, draft.plan
+    found = () if draft.options.allow_missing else check_found(survey, request, plan)
+    return all(
+        each.outcome == "pass" for each in (*found, *check_avoided(survey, request, plan, draft.model))
+    )
 
 
 def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]:
@@ -73,6 +82,12 @@ def note_remaining(request: Request, edited: Model) -> Iterator[Notice]:
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
         message = f"Non-standard ops that are no activations remain: {', '.join(others[:_MOST_NAMED])}{more}."
         yield Notice("non-standard", f"{message} --avoid contrib lowers such ops, and `inspect` says which.")
+
+
+def note_unfused(patterns: Iterable[str], unfused: Sequence[str]) -> Iterator[Notice]:
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in unfused):
+            yield Notice("unused-filter", f"--unfuse '{pattern}' matches no node that has a float result.")
 
 
 def _causes(survey: Survey, request: Request, plan: Plan) -> Iterator[tuple[Iterable[str], str]]:

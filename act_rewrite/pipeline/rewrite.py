@@ -1,28 +1,30 @@
 """The main job."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.files import Destination, Footprint
+from act_rewrite.gate.rounding import SelfCheck
 from act_rewrite.measure.coverage import Coverage
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.staging import folder_made, output_files, publish, staged
 from act_rewrite.options import Options
+from act_rewrite.pipeline import float16
 from act_rewrite.pipeline.basis import basis_for
 from act_rewrite.pipeline.deciding import Job, deciding
 from act_rewrite.pipeline.evidence import Evidence, Finding, SiteTraces
 from act_rewrite.pipeline.opset import check_opset
 from act_rewrite.pipeline.preflight import preflight
-from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining
+from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining, note_unfused
 from act_rewrite.pipeline.search.recipe import config_path
-from act_rewrite.pipeline.trace import trace
+from act_rewrite.pipeline.tracing.rewrites import trace
 from act_rewrite.pipeline.verify import verify, verify_on_target
 from act_rewrite.progress import Progress
-from act_rewrite.result import Notice, Result
+from act_rewrite.result import Drift, Notice, Result
 from act_rewrite.rewriter import describe
 from act_rewrite.rewriter.account import lowering_reports, note_declarations
 from act_rewrite.rewriter.kernels import release_needed
@@ -68,35 +70,50 @@ def _carry_out(job: Job, options: Options) -> Result:
 def _check_without_running(job: Job, options: Options) -> Iterator[Finding]:
     survey, request, plan, edited = job.draft.survey, job.draft.request, job.draft.plan, job.draft.model
     yield from note_declarations(survey)
-    yield from describe.notices(survey, request, plan)
+    yield from describe.notices(
+        survey, request, plan, filters_any_node=options.fit_float16 or bool(job.hearing)
+    )
     if not options.allow_missing:
         yield from check_found(survey, request, plan)
     yield from check_avoided(survey, request, plan, edited)
     yield from check_opset(survey, plan, edited, job.draft.wishes)
     yield from note_remaining(request, edited)
+    yield from note_unfused(job.draft.options.unfuse, job.draft.unfused)
+    if job.draft.fitted:
+        yield from float16.findings(job.draft.fitted.report, binds=job.hearing is None)
     if not options.verify and (options.drift_limits() or options.max_slowdown):
         yield Notice("unchecked", "The limits were not checked, because of --no-verify.")
 
 
 def _measure(job: Job, saved: Model, options: Options) -> Iterator[Finding]:
     draft = job.draft
-    if job.hearing:
-        reference = job.hearing.reference
-        yield from verify_on_target(draft, saved, job.hearing)
+    if hearing := job.hearing:
+        reference, device = hearing.reference, hearing.venue.runner
+        rounding: SelfCheck | None = hearing.venue.rounding_for(reference.model)
+        findings = verify_on_target(draft, saved, hearing)
     else:
-        try:
+        with _advising_not_to():
             basis = job.basis or basis_for(draft.survey, draft.plan, job.runner, options)
-            reference = basis.reference
-            yield from verify(
-                draft, saved, basis, job.rounding, asked_to_approximate=job.asked_to_approximate
-            )
-        except CannotMeasure as obstacle:
-            if obstacle.code != "load":
-                raise
-            advice = "To save the rewrite without measuring it, pass --no-verify."
-            raise CannotMeasure(obstacle.code, f"{obstacle} {advice}") from obstacle
+        reference, device, rounding = basis.reference, job.runner, job.rounding
+        findings = verify(draft, saved, basis, rounding, asked_to_approximate=job.asked_to_approximate)
+    drift = None
+    with nullcontext() if hearing else _advising_not_to():
+        for finding in findings:
+            drift = finding if isinstance(finding, Drift) else drift
+            yield finding
     if options.trace:
-        yield from trace(draft.survey, draft.plan, saved, reference)
+        yield from trace(draft, saved, reference, device, drift, rounding)
+
+
+@contextmanager
+def _advising_not_to() -> Iterator[None]:
+    try:
+        yield
+    except CannotMeasure as obstacle:
+        if obstacle.code != "load":
+            raise
+        advice = "To save the rewrite without measuring it, pass --no-verify."
+        raise CannotMeasure(obstacle.code, f"{obstacle} {advice}") from obstacle
 
 
 def _result(job: Job, evidence: Evidence, output: Path | None) -> Result:
@@ -113,6 +130,7 @@ def _result(job: Job, evidence: Evidence, output: Path | None) -> Result:
             for each in plan.decisions
         ],
         lowerings=lowering_reports(survey, job.draft.request.avoided),
+        unfused=job.draft.unfused,
         folded_scales=len(plan.folds),
         remaining=foreign_ops(job.draft.model.proto),
         seen=survey.seen,

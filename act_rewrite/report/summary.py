@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from act_rewrite.report.drift import drift_section
+from act_rewrite.report.float16 import float16_section
 from act_rewrite.report.lowerings import lowered_section, prospects_section
 from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
 from act_rewrite.report.sites import sites_section
 from act_rewrite.report.target import target_section
-from act_rewrite.report.text import counted, number, percent, printable, shortened
+from act_rewrite.report.text import counted, number, printable, shortened
+from act_rewrite.report.trace import trace_sections
 from act_rewrite.result import Conversion, DeviceReport, InputReport, Latency, Result, Search, TargetReport
 
 
@@ -61,21 +63,23 @@ def _headline(result: Result) -> str:
 
 
 def _sections(result: Result, complete: bool) -> Iterator[Section]:
+    yield from trace_sections(result)
     if result.search:
-        yield _search(
-            result.search,
-            bool(result.folded_scales) or any(each.status == "rewritten" for each in result.sites),
-        )
+        is_rewritten = any(each.status == "rewritten" for each in result.sites)
+        yield _search(result.search, is_rewritten or bool(result.folded_scales or result.search.repairs))
     if result.target:
         yield target_section(result.target, result.command, complete)
     yield sites_section(result, complete)
     if result.command == "rewrite":
         yield lowered_section(result, complete)
+    if result.float16:
+        yield float16_section(result.float16, complete)
+    if result.unfused:
+        yield Section("Unfused", [_listed([*map(shortened, result.unfused)], complete, 3)])
     if result.conversion:
         yield Section("Opset", [_conversion(result.conversion, result.opset, complete)])
     if result.drift:
         yield drift_section(result.drift, result.inputs.samples if result.inputs else 1, complete)
-    yield _trace(result, complete)
     if result.latency:
         yield Section("Latency", [_latency(result.latency)])
     elif result.target and result.target.milliseconds is not None:
@@ -108,29 +112,6 @@ def _latency(latency: Latency) -> str:
     times = f"{number(latency.original_ms)} ms -> {number(latency.rewritten_ms)} ms"
     interval = f"99% interval {latency.low:.3f} to {latency.high:.3f}, {len(latency.original_times_ms)} pairs"
     return f"{verdict}: {times}, ratio {latency.ratio:.3f} ({interval})"
-
-
-def _trace(result: Result, complete: bool) -> Section:
-    traced = [(site.name, site.trace) for site in result.sites if site.trace]
-    rows = [
-        (name, f"{number(each.low)} to {number(each.high)}", number(each.local_error), number(each.rel_l2))
-        for name, each in traced
-    ]
-    lines = []
-    if len(rows) > MOST_ROWS and not complete:
-        after = [each.rel_l2 or 0 for _, each in traced]
-        growth = [now - before for before, now in zip([0, *after], after, strict=False)]
-        worst = sorted(sorted(range(len(rows)), key=lambda index: -growth[index])[:MOST_ROWS])
-        lines.append(f"the {len(worst)} of {len(rows)} sites at which drift grows most; --verbose lists all")
-        rows = [rows[index] for index in worst]
-    if result.trace and (hidden := sum(site.scope != "graph" for site in result.sites)):
-        lines.append(f"{counted(hidden, 'site')} inside branches, loops or functions cannot be observed")
-    if result.trace and result.trace.activation_share is not None:
-        share, low, high = map(percent, (result.trace.activation_share, result.trace.low, result.trace.high))
-        lines.append(
-            f"these sites take {share} of run time ({low} to {high}), the most that a rewrite could save"
-        )
-    return Section("Trace", lines, ("site", "input range", "local error", "rel L2 after"), rows)
 
 
 def _search(search: Search, changed: bool) -> Section:

@@ -21,7 +21,7 @@ def apply(scopes: Sequence[Scope], patches: Sequence[Patch], earlier: Sequence[S
         return model
     by_root = {patch.root: patch for patch in patches}
     dead_nodes, dead_values = _orphans(scopes, by_root)
-    edited, names = model.copy(), Names(_names_in_use(dict.fromkeys([*scopes, *earlier]), model))
+    edited, names = model.copy(), Names(names_in_use(dict.fromkeys([*scopes, *earlier]), model))
 
     # Refilling a body copies the graphs nested in it, so those are finished first.
     for scope, body in reversed(list(zip(scopes, bodies(edited.proto), strict=True))):
@@ -36,7 +36,7 @@ def apply(scopes: Sequence[Scope], patches: Sequence[Patch], earlier: Sequence[S
             body.node.extend(nodes)
             if isinstance(body, GraphProto):
                 body.initializer.extend(emitter.initializers)
-        _forget(body, dead_values[scope])
+        forget(body, dead_values[scope])
     update_imports(edited.proto, domains_in_use(model.proto))
     return edited
 
@@ -72,7 +72,7 @@ def _orphans(scopes: Sequence[Scope], patches: dict[Node, Patch]) -> tuple[set[N
     return nodes, values
 
 
-def _forget(body: Body, names: set[str]) -> None:
+def forget(body: Body, names: set[str]) -> None:
     """Before IR version 4 an initializer is listed among the inputs as well, and goes from both."""
     lists: list[MutableSequence[Any]] = [body.value_info]
     if isinstance(body, GraphProto):
@@ -82,7 +82,7 @@ def _forget(body: Body, names: set[str]) -> None:
             del entries[index]
 
 
-def _names_in_use(scopes: Iterable[Scope], model: Model) -> Iterator[str]:
+def names_in_use(scopes: Iterable[Scope], model: Model) -> Iterator[str]:
     for scope in scopes:
         yield from (*scope.defined, *scope.uses)
         yield from (node.proto.name for node in scope.nodes)

@@ -58,9 +58,11 @@ def function_name(site: Site) -> str | None:
     return next(form.name for form in own_forms if not error_of(site.match, form))
 
 
-def notices(survey: Survey, request: Request, plan: Plan) -> Iterator[Notice]:
+def notices(survey: Survey, request: Request, plan: Plan, *, filters_any_node: bool) -> Iterator[Notice]:
     """What someone should know about a plan before deploying its result."""
     names = [*(site.name for site in survey.sites), *(each.name for each in survey.first_pass.outcomes)]
+    if filters_any_node:
+        names += [node.name for scope in survey.scopes for node in scope.nodes]
     for option, patterns in (("--only", request.filters.only), ("--skip", request.filters.skip)):
         for pattern in patterns:
             if not any(matches(name, pattern) for name in names):
@@ -149,7 +151,8 @@ def curves(plan: Plan, traces: Mapping[str, SiteTrace]) -> list[Curve]:
     for first, *others in list(groups.values())[:8]:
         assert first.site.match and first.form
         seen = [traces[each.site.name] for each in (first, *others) if each.site.name in traces]
-        low, high = min((each.low for each in seen), default=-6), max((each.high for each in seen), default=6)
+        ends = [end for each in seen for end in (each.low, each.high) if end is not None]
+        low, high = min(ends, default=-6), max(ends, default=6)
         peak = gap(first.site.match.function, first.expr).at
         points = np.clip([*np.linspace(low, high, 61), *np.linspace(-6, 6, 121), peak], low, high)
         x = np.array(sorted(set(points.round(4))))

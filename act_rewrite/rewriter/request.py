@@ -77,6 +77,8 @@ def resolve(
         or selection.fuse
         or selection.fold_scales
         or selection.opset
+        or selection.fit_float16
+        or selection.unfuse
     )
     return Request(
         forms=forms,

@@ -48,7 +48,7 @@ class Prober:
             return []
         node, trouble = last
         trouble = trouble._replace(reason=f"{trouble.reason}, but only with the nodes before it")
-        return [Objection.to(part.scope, node, trouble)]
+        return [Objection(node.name, node.op, trouble, (part.scope, node), needs_company=True)]
 
     def _alone(self, part: Part, alike: dict[Hashable, list[Node]], whole: Trouble) -> Iterator[Objection]:
         new = {

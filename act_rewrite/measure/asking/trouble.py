@@ -27,6 +27,8 @@ class Objection:
     trouble: Trouble
     place: tuple[Scope, Node] | None = None
     """None for a node that the runtime made itself."""
+    needs_company: bool = False
+    """Whether the node is fine alone."""
 
     @classmethod
     def to(cls, scope: Scope, node: Node, trouble: Trouble) -> "Objection":

@@ -1,6 +1,6 @@
 """The samples of a run, and what the report says of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -43,6 +43,9 @@ class Samples:
             return self, None, self
         even, odd = (Spool(self[n] for n in range(start, len(self), 2)) for start in (0, 1))
         return replace(self, items=even), replace(self, items=odd), self
+
+    def only(self, numbers: Iterable[int]) -> Self:
+        return replace(self, items=Spool(self[number] for number in numbers), draw_more=None)
 
     def report(self) -> InputReport:
         first: dict[str, list[int]] = {}

@@ -30,7 +30,7 @@ def save_samples(samples: Samples, path: Path) -> list[Path]:
     """
     if is_one_file(path):
         numbered = enumerate(samples)
-        _write(
+        write_arrays(
             ((f"{name}@{n}" if n else name, value) for n, each in numbered for name, value in each.items()),
             path,
         )
@@ -43,7 +43,7 @@ def save_samples(samples: Samples, path: Path) -> list[Path]:
         names = _names(path)
         for sample in samples:
             file = next(each for each in names if each not in foreign or _holds(each, sample))
-            _write(sample.items(), file)
+            write_arrays(sample.items(), file)
             stale.discard(file)
             foreign.discard(file)
         for file in stale:
@@ -75,7 +75,7 @@ def _holds(file: Path, sample: dict[str, Any]) -> bool:
     )
 
 
-def _write(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
+def write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
     """Not np.savez, which wants every array at once, and could not save an input called `file`."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.comment = _SIGNATURE

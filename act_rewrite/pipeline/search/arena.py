@@ -19,3 +19,8 @@ class Arena:
     is_onnxruntime: bool = True
     count_lacking: Callable[[Model], int] | None = None
     """How many nodes of a model a target's list lacks."""
+
+    @property
+    def is_timed(self) -> bool:
+        """On an emulator, less drift takes the place of less time."""
+        return self.is_onnxruntime or not self.runner.device.software

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Self
 
+from act_rewrite.pipeline.draft import Draft
 from act_rewrite.result import Candidate, Latency
 from act_rewrite.rewriter.plan import Plan
 from act_rewrite.rewriter.request import Request
@@ -19,6 +20,7 @@ class Outcome(StrEnum):
     FASTER_BUT_OVER = "faster, but over the limit"
     WITHIN = "within the limits"
     SAME_KERNELS = "the leader's kernels"
+    NO_CLOSER = "no closer than the leader"
     NO_FASTER = "no faster than the leader"
     SLOWER = "slower than the leader"
     LED = "took the lead"
@@ -47,8 +49,7 @@ class Ratio(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    request: Request
-    plan: Plan
+    draft: Draft
     label: str = ""
     outcome: Outcome = Outcome.DOES_NOT_RUN
     eligible: bool = False
@@ -57,6 +58,14 @@ class Entry:
     max_abs: float | None = None
     time: Ratio | None = None
     """Against the original's."""
+
+    @property
+    def request(self) -> Request:
+        return self.draft.request
+
+    @property
+    def plan(self) -> Plan:
+        return self.draft.plan
 
     def report(self, *, chosen: bool) -> Candidate:
         low, ratio, high = self.time or (None, None, None)

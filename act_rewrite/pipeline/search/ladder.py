@@ -11,15 +11,15 @@ from act_rewrite.gate.rounding import SelfCheck
 from act_rewrite.measure.latency import BUDGET_SECONDS, SAME_WITHIN
 from act_rewrite.measure.reference import Reference, Run, Trial, race, try_model
 from act_rewrite.pipeline.draft import Draft
+from act_rewrite.pipeline.moves import moves
 from act_rewrite.pipeline.requests_met import check_avoided
 from act_rewrite.pipeline.search import recipe
 from act_rewrite.pipeline.search.arena import Arena
 from act_rewrite.pipeline.search.entry import Entry, Outcome, Ratio
 from act_rewrite.pipeline.search.mixing import widest_mix
-from act_rewrite.pipeline.search.moves import moves
 from act_rewrite.pipeline.self_check import rounding_in, self_check
 from act_rewrite.result import Latency, Speed
-from act_rewrite.rewriter.plan import Plan, plan
+from act_rewrite.rewriter.plan import Plan
 from act_rewrite.rewriter.request import Request
 
 _INSTALMENT_SECONDS = 0.25
@@ -28,33 +28,26 @@ _CONFIRMING_SHARE = 0.2  # of the time budget
 
 
 class Ladder:
-    def __init__(self, start: Draft, reference: Reference, arena: Arena) -> None:
-        self._survey, self._options, self._reference, self._arena = (
-            start.survey,
-            start.options,
-            reference,
-            arena,
-        )
+    def __init__(self, start: Draft, reference: Reference, arena: Arena, budget: float) -> None:
+        self._start, self._survey, self._options = start, start.survey, start.options
+        self._reference, self._arena, self._budget = reference, arena, budget
         self._progress, self._started = reference.runner.progress, monotonic()
-        self._is_timed = arena.is_onnxruntime or not arena.runner.device.software
         self._lacking_at_first = arena.count_lacking(start.model) if arena.count_lacking else 0
         self.ran_out = False
 
-        self.first = Entry(start.request, start.plan, "original", time=Ratio() if self._is_timed else None)
+        self.first = Entry(start, "original", time=Ratio() if arena.is_timed else None)
         self.entries, self._leaders = [self.first], [self.first]
         self._tried = {self.first.plan.spelling}
         self._starts: dict[Reference, Trial] = {}
         self._leading_trial = self._assess(self.first, reference)
-        self.starts_changed = bool(self.first.plan.patches or start.survey.is_changed)
+        self.starts_changed = start.model is not start.original
         if self.starts_changed:
             self.first.label = "as requested"
-        if self.starts_changed and arena.original and self._is_timed:
+        if self.starts_changed and arena.original and self._arena.is_timed:
             self.first.time = Ratio.of(
                 race(reference, arena.original, self._leading_trial).run(4 * _INSTALMENT_SECONDS)
             )
-            original = Entry(
-                start.request, Plan(()), "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio()
-            )
+            original = Entry(start, "original", Outcome.NOT_ASKED_FOR, rel_l2=0, max_abs=0, time=Ratio())
             self.entries.insert(0, original)
 
     def climb(self) -> None:
@@ -85,17 +78,17 @@ class Ladder:
         return min(misses, key=lambda each: each.rel_l2 or 0, default=self.first)
 
     def _beats_the_start(self, trial: Trial, fresh: Reference) -> bool:
-        if not self._is_timed:
+        if not self._arena.is_timed:
             return _by_drift(trial, self._start_on(fresh)) == "faster"
         start: Run = (
             fresh if self._arena.is_onnxruntime and not self.starts_changed else self._start_on(fresh)
         )
-        seconds = min(BUDGET_SECONDS, self._options.time_budget * _CONFIRMING_SHARE)
+        seconds = min(BUDGET_SECONDS, self._budget * _CONFIRMING_SHARE)
         return race(fresh, start, trial).run(seconds).verdict == "faster"
 
     def _challenge(self, request: Request) -> Entry | None:
         """Measure a request against the leader, unless its model has been tried or has an avoided op."""
-        entry = Entry(request, plan(self._survey, request), recipe.label(request, self.first.request))
+        entry = Entry(self._start.asking(request), recipe.label(request, self.first.request))
         if entry.plan.spelling in self._tried or self._has_avoided_ops(entry) or not self._has_time():
             return None
         self._tried.add(entry.plan.spelling)
@@ -103,13 +96,13 @@ class Ladder:
         try:
             trial = self._assess(entry, self._reference)
             has_same_kernels = self._arena.is_onnxruntime and _kernels(trial) == _kernels(self._leading_trial)
-            latency = self._race(trial) if self._is_timed and not has_same_kernels else None
+            latency = self._race(trial) if self._arena.is_timed and not has_same_kernels else None
         except CannotMeasure:
             entry.eligible, entry.outcome = False, Outcome.DOES_NOT_RUN
             return entry
 
         leader, verdict = self._leaders[-1], latency.verdict if latency else None
-        if self._is_timed:
+        if self._arena.is_timed:
             entry.time = (leader.time or Ratio()).times(Ratio.of(latency) if latency else Ratio())
         else:
             verdict = _by_drift(trial, self._leading_trial)
@@ -118,6 +111,8 @@ class Ladder:
         elif verdict == "faster" or not leader.eligible:
             entry.outcome, self._leading_trial = Outcome.LED, trial
             self._leaders.append(entry)
+        elif not self._arena.is_timed:
+            entry.outcome = Outcome.NO_CLOSER
         else:
             entry.outcome = {"same": Outcome.NO_FASTER, "slower": Outcome.SLOWER, None: Outcome.SAME_KERNELS}[
                 verdict
@@ -129,7 +124,7 @@ class Ladder:
 
         def assess(names: list[str]) -> Entry:
             request = replace(leader, site_forms={**leader.site_forms, **dict.fromkeys(names, form)})
-            entry = Entry(request, plan(self._survey, request))
+            entry = Entry(self._start.asking(request))
             if self._has_time():
                 with suppress(CannotMeasure):
                     self._assess(entry, self._reference)
@@ -141,9 +136,7 @@ class Ladder:
 
     def _assess(self, entry: Entry, reference: Reference) -> Trial:
         """Run an entry, and note its drift and whether the gate would pass it."""
-        trial = (
-            self._start_on(reference) if entry.plan is self.first.plan else self._try(entry.plan, reference)
-        )
+        trial = self._start_on(reference) if entry.draft is self._start else self._try(entry.draft, reference)
         entry.rel_l2 = max((each.rel_l2 or 0.0 for each in trial.outputs), default=None)
         entry.max_abs = max((each.max_abs or 0.0 for each in trial.outputs), default=None)
         if self._has_avoided_ops(entry):
@@ -180,17 +173,16 @@ class Ladder:
 
     def _start_on(self, reference: Reference) -> Trial:
         if reference not in self._starts:
-            self._starts[reference] = self._try(self.first.plan, reference)
+            self._starts[reference] = self._try(self._start, reference)
         return self._starts[reference]
 
-    def _try(self, decided: Plan, reference: Reference) -> Trial:
-        model = self._survey.patched(decided.patches)
-        return try_model(reference, self._arena.runner, model, "candidate", self._options.class_axes())
+    def _try(self, draft: Draft, reference: Reference) -> Trial:
+        return try_model(reference, self._arena.runner, draft.model, "candidate", self._options.class_axes())
 
     def _has_avoided_ops(self, entry: Entry) -> bool:
         if not (entry.request.avoided.names or self._arena.count_lacking):
             return False
-        model = self._survey.patched(entry.plan.patches)
+        model = entry.draft.model
         if self._arena.count_lacking and self._arena.count_lacking(model) > self._lacking_at_first:
             return True
         return any(
@@ -207,14 +199,13 @@ class Ladder:
         return latency
 
     def _has_time(self) -> bool:
-        budget, elapsed = self._options.time_budget * (1 - _CONFIRMING_SHARE), monotonic() - self._started
+        budget, elapsed = self._budget * (1 - _CONFIRMING_SHARE), monotonic() - self._started
         self._progress("Searching", min(elapsed, budget), budget)
         self.ran_out = elapsed >= budget
         return not self.ran_out
 
 
 def _by_drift(trial: Trial, other: Trial) -> Speed:
-    """Where nothing is timed, less drift takes the place of less time."""
     ours, theirs = (max(each.rel_l2 or 0 for each in one.outputs) for one in (trial, other))
     return "faster" if ours < 0.8 * theirs else "same"
 

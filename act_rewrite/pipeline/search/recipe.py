@@ -42,6 +42,8 @@ def settings(request: Request, survey: Survey, options: Options) -> dict[str, An
         "opset": options.opset,
         "fuse": request.fuse,
         "fold-scales": request.fold_scales,
+        "fit-float16": options.fit_float16,
+        "unfuse": list(options.unfuse),
     }
     modifiers = {
         "freeze-initializers": options.freeze_initializers,

@@ -5,6 +5,7 @@ from time import monotonic
 
 from act_rewrite.measure.reference import Reference, Run
 from act_rewrite.measure.runner import Runner
+from act_rewrite.options import USUAL_BUDGET
 from act_rewrite.pipeline.basis import Basis, basis_for
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.exercised import idle_approximations
@@ -12,12 +13,17 @@ from act_rewrite.pipeline.search import recipe
 from act_rewrite.pipeline.search.arena import Arena
 from act_rewrite.pipeline.search.entry import Entry
 from act_rewrite.pipeline.search.ladder import Ladder
+from act_rewrite.pipeline.search.repair import Repairer
 from act_rewrite.pipeline.targeting import listed
 from act_rewrite.pipeline.targeting.verdict import Hearing
-from act_rewrite.result import Search
+from act_rewrite.result import Candidate, Search
 from act_rewrite.rewriter.plan import form_name, plan
 from act_rewrite.runtimes.protocol import Placement
 from act_rewrite.targets import Listed
+
+_TARGET_BUDGET, _EMULATOR_BUDGET = 60, 180
+_LEAST_TO_TUNE = 0.1  # of the budget
+_RAN_OUT = "The time ran out first; raise --time-budget to try more."
 
 
 def search_here(draft: Draft, runner: Runner, target: Listed | None) -> tuple[Draft, Basis, Search]:
@@ -33,24 +39,46 @@ def search_here(draft: Draft, runner: Runner, target: Listed | None) -> tuple[Dr
             rounding=listed.rounding_for(target, draft.original),
             count_lacking=lambda model: len(listed.objections(target, start.avoided, model)),
         )
-    best, reference, account = _search(draft.asking(start), basis.reference, arena)
+    best, reference, account = _search(
+        draft.asking(start).measured_on(basis.reference), basis.reference, arena, draft.options.time_budget
+    )
     return best, replace(basis, reference=reference), account
 
 
 def search_on_target(draft: Draft, hearing: Hearing) -> tuple[Draft, Hearing, Search]:
-    venue = hearing.venue
+    """Repairs come first, and tuning gets the time that they leave."""
+    venue, started, budget = hearing.venue, monotonic(), draft.options.time_budget
+    if budget is USUAL_BUDGET:
+        budget = _EMULATOR_BUDGET if hearing.report.emulated else _TARGET_BUDGET
+    repairer = Repairer(draft, hearing, started + budget)
+    is_sound = repairer.run()
+
     original = (
         Run(venue.runner, draft.original, "original", Placement()) if hearing.report.original_runs else None
     )
     arena = Arena(venue.runner, original, venue.rounding_for(hearing.reference.model), is_onnxruntime=False)
-    best, reference, account = _search(draft, hearing.reference, arena)
+    left = started + budget - monotonic()
+    is_over = (repairer.repairs and hearing.report.emulated) or left < _LEAST_TO_TUNE * budget
+    best, reference = repairer.draft, hearing.reference
+    if not is_over:
+        best, reference, account = _search(best, reference, arena, left)
+    else:
+        outcome = "The repaired model passes." if is_sound else "No repair meets the limits."
+        account = _account(best, draft, [], [outcome, *[_RAN_OUT] * repairer.ran_out], 0)
+    account = replace(account, repairs=repairer.repairs, seconds=monotonic() - started)
     return best, replace(hearing, reference=reference, asker=venue.asker(reference)), account
 
 
-def _search(start: Draft, reference: Reference, arena: Arena) -> tuple[Draft, Reference, Search]:
-    survey, options, started = start.survey, start.options, monotonic()
-    searching, held_out, every = reference.samples.halves()
-    ladder = Ladder(start, reference.on(searching), arena)
+def _search(
+    start: Draft, reference: Reference, arena: Arena, budget: float
+) -> tuple[Draft, Reference, Search]:
+    started, samples = monotonic(), reference.samples
+    searching, held_out, every = (
+        samples.halves()
+        if arena.is_timed
+        else (samples.only([0]), samples.only([1]) if len(samples) > 1 else None, samples)
+    )
+    ladder = Ladder(start, reference.on(searching), arena, budget)
     ladder.climb()
     winner = ladder.confirm(reference.on(held_out or searching))
     reference = reference.on(every)
@@ -62,36 +90,45 @@ def _search(start: Draft, reference: Reference, arena: Arena) -> tuple[Draft, Re
         winner.request, site_forms={**winner.request.site_forms, **{name: at_first[name] for name in idle}}
     )
 
-    sentences = [_conclusion(winner, ladder)]
+    sentences = [_conclusion(winner, ladder, arena.is_timed)]
     if idle:
         sentences.append("Sites that no sample reached were left out of it.")
     if ladder.ran_out:
-        sentences.append("The time ran out first; raise --time-budget to try more.")
+        sentences.append(_RAN_OUT)
     if held_out is None:
         sentences.append("There were too few samples to hold any back for the final check.")
-    settings = recipe.settings(best, survey, options)
-    file = recipe.config_path(options.output_for(survey.original.path))
-    as_file = (
-        best.site_forms != start.request.site_forms
-        and not options.dry_run
-        and recipe.write_config(settings, file)
+    candidates, chosen = [each.report(chosen=each is winner) for each in ladder.entries], start.asking(best)
+    chosen = winner.draft if best == winner.request else chosen
+    account = _account(chosen, start, candidates, sentences, len(held_out) if held_out else 0)
+    return chosen, reference, replace(account, seconds=monotonic() - started)
+
+
+def _account(
+    best: Draft, start: Draft, candidates: list[Candidate], sentences: list[str], held_out: int
+) -> Search:
+    options = best.options
+    settings, file = (
+        recipe.settings(best.request, best.survey, options),
+        recipe.config_path(options.output_for(best.original.path)),
     )
-    account = Search(
-        candidates=[each.report(chosen=each is winner) for each in ladder.entries],
+    is_mixed = best.request.site_forms != start.request.site_forms
+    as_file = is_mixed and not options.dry_run and recipe.write_config(settings, file)
+    return Search(
+        candidates=candidates,
         conclusion=" ".join(sentences),
-        seconds=monotonic() - started,
-        held_out=len(held_out) if held_out else 0,
+        seconds=0,
+        held_out=held_out,
         reproduce=["--config", str(file)] if as_file else recipe.arguments(settings),
         config=settings if as_file else None,
     )
-    return start.asking(best), reference, account
 
 
-def _conclusion(winner: Entry, ladder: Ladder) -> str:
+def _conclusion(winner: Entry, ladder: Ladder, is_timed: bool) -> str:
     if not winner.eligible:
         return f"No candidate meets the limits. The nearest miss is: {winner.label}."
     if winner is not ladder.first:
         return f"The best candidate is: {winner.label}."
+    nothing = "Nothing is faster" if is_timed else "Nothing drifts less"
     if ladder.starts_changed:
-        return "Nothing is faster than the forms that were asked for."
-    return "Nothing is faster; the model is unchanged."
+        return f"{nothing} than the forms that were asked for."
+    return f"{nothing}; the model is unchanged."

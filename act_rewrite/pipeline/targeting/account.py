@@ -43,6 +43,14 @@ class Account:
                 return "lowered"
             if isinstance(site := self._sites.get(key), Rewritten):
                 return f"{site.site.activation.name}={form_name(site)}"
+        if self._draft and objection.place and objection.needs_company:
+            scope, node = objection.place
+            if any(
+                scope.producers[name].name in self._draft.unfused
+                for name in node.reads
+                if name in scope.producers
+            ):
+                return "unfused"
         return None
 
     def _obstacle(self, objection: Objection) -> str | None:
@@ -70,7 +78,8 @@ class Account:
                 yield scope.number, result
                 if scope.number < len(before):
                     yield from (
-                        (scope.number, name) for name in first_known(scope, result, before[scope.number])
+                        (scope.number, name)
+                        for name in first_known(scope, result, before[scope.number].defined)
                     )
 
 

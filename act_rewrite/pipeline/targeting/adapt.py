@@ -1,5 +1,6 @@
 """Rewrite what an installed target objects to, and ask it again, until it has no objection or none helps."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from act_rewrite.model.types import Shape
 from act_rewrite.model.walk import callee, function_id
 from act_rewrite.pipeline.changes import first_known
 from act_rewrite.pipeline.draft import Draft
+from act_rewrite.pipeline.targeting.remedies import remedies
 from act_rewrite.rewriter.chores import CHORES, INLINING, Chore
 
 _MOST_ROUNDS = 32
@@ -28,7 +30,7 @@ class Adaptation:
 
 
 def adapt(draft: Draft, asker: Asker) -> Adaptation:
-    only_sized = not (draft.plan.patches or draft.survey.first_pass.outcomes or draft.wishes.opset)
+    only_sized = draft.model is draft.survey.first_pass.before[0].model
     original = asker.ask(draft.model if only_sized else draft.original)
     objections, last_that_ran = list(original.objections), None
     for _ in range(_MOST_ROUNDS):
@@ -36,7 +38,12 @@ def adapt(draft: Draft, asker: Asker) -> Adaptation:
             break
         last_that_ran = draft if answer.runs else last_that_ran
         objections += [each for each in answer.objections if _is_the_originals(each, draft)]
-        if not (better := _without(answer.objections, draft) or _tidier(draft, answer, asker)):
+        better = (
+            _without(answer.objections, draft)
+            or _respelled(draft, answer, asker)
+            or _tidier(draft, answer, asker)
+        )
+        if not better:
             break
         draft = better
     if last_that_ran and not asker.ask(draft.model).runs:
@@ -68,13 +75,37 @@ def _without(objections: Iterable[Objection], draft: Draft) -> Draft | None:
     avoided, before = draft.wishes.avoided, draft.survey.first_pass.before
     refused = {
         (scope.number, name, node.op)
-        for scope, node in (each.place for each in objections if each.place)
+        for scope, node in (each.place for each in objections if each.place and not each.needs_company)
         for result in filter(None, node.outputs)
-        for name in (result, *first_known(scope, result, before[scope.number]))
+        for name in (result, *first_known(scope, result, before[scope.number].defined))
     }
     if refused <= avoided.by_value:
         return None
     return draft.wishing(replace(draft.wishes, avoided=replace(avoided, by_value=avoided.by_value | refused)))
+
+
+def _respelled(draft: Draft, answer: Answer, asker: Asker) -> Draft | None:
+    """A node that is fine alone is refused for a fusion. Any spelling that gets further will do."""
+    for scope, node in (each.place for each in answer.objections if each.place and each.needs_company):
+        sources = {scope.producers[name] for name in node.reads if name in scope.producers}
+        nodes = [*sorted(sources, key=lambda each: each.turn), node]
+        for remedy in remedies(scope, nodes, draft, draft.request, approximate=False):
+            if _reach(asker.ask(remedy.draft.model), remedy.draft) > _reach(answer, draft):
+                return remedy.draft
+    return None
+
+
+def _reach(answer: Answer, draft: Draft) -> float:
+    """How far into the original the runtime gets."""
+    if answer.runs:
+        return math.inf
+    before = draft.survey.first_pass.before
+    turns = (
+        before[scope.number].producers[name].turn
+        for scope, node in (each.place for each in answer.objections if each.place)
+        for name in first_known(scope, node.outputs[0], before[scope.number].producers)
+    )
+    return min(turns, default=-1)
 
 
 def _tidier(draft: Draft, answer: Answer, asker: Asker) -> Draft | None:

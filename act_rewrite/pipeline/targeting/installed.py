@@ -27,7 +27,7 @@ def bring(draft: Draft, venue: Venue) -> tuple[Draft, Hearing]:
     reference = _reference(draft, venue)
     if needs_fixed_sizes and (sizes := sizes_of(draft.original, reference.samples)):
         draft = draft.wishing(replace(draft.wishes, sizes=sizes))
-    adapted = adapt(draft, asker := venue.asker(reference))
+    adapted = adapt(draft.measured_on(reference), asker := venue.asker(reference))
     draft = adapted.draft
     report = replace(
         venue.report(),

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from act_rewrite import gate
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.gate.rounding import SelfCheck
-from act_rewrite.measure.ranges import FLOAT16_MAX, Place, drift_of, narrowed, peaks_of
+from act_rewrite.measure.ranges import drift_of, narrowed, peaks_of
 from act_rewrite.measure.reference import Reference
 from act_rewrite.model.model import Model
-from act_rewrite.model.scope import index_scopes
+from act_rewrite.model.scope import Place, index_scopes
+from act_rewrite.model.types import FLOAT16_MAX
 from act_rewrite.options import Limits
-from act_rewrite.result import Check, Notice
+from act_rewrite.result import Check, Culprit, Notice
 
 # A float16 with no infinity, as Qualcomm's is, ends at twice the standard's largest number. A target that is
 # right about a value past that has not held it in 16 bits. One that is right short of it has shown nothing.
@@ -23,6 +24,35 @@ _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 def check_overflow(
     reference: Reference, model: Model, rounding: SelfCheck, limits: Limits, *, was_run: bool
 ) -> Iterator[Check | Notice]:
+    try:
+        culprit = _overflow(reference, model, rounding, limits)
+    except CannotMeasure as obstacle:
+        yield Notice("float16-overflow", f"It is not known whether any value overflows float16. {obstacle}")
+        return
+    if culprit is None:
+        return
+    stated, advice = (
+        f"At '{culprit.name}' ({culprit.op}), {culprit.detail}.",
+        "--fit-float16 rescales such values.",
+    )
+    if was_run and _is_luck(culprit):
+        message = f"{stated} {rounding.target} got by on these samples, and may not on the next. {advice}"
+        yield Check("float16-overflow", "range of float16", "fail", message)
+    else:
+        yield Notice("float16-overflow", f"{stated} {advice}")
+
+
+def lucky_overflow(reference: Reference, model: Model, rounding: SelfCheck, limits: Limits) -> Culprit | None:
+    culprit = _overflow(reference, model, rounding, limits)
+    return culprit if culprit and _is_luck(culprit) else None
+
+
+def _is_luck(culprit: Culprit) -> bool:
+    return (culprit.value or 0) <= _WITHOUT_INFINITY
+
+
+def _overflow(reference: Reference, model: Model, rounding: SelfCheck, limits: Limits) -> Culprit | None:
+    peaks = peaks_of(reference, model)
     scopes = index_scopes(model)
 
     def matters(places: list[Place]) -> bool:
@@ -40,27 +70,17 @@ def check_overflow(
             drift_of(reference, clipped), limits, rounding
         )
 
-    try:
-        peaks = peaks_of(reference, model)
-        over = [place for place, peak in peaks.items() if peak > FLOAT16_MAX]
-        if not matters(over):
-            return
-        near = [place for place in over if peaks[place] <= _WITHOUT_INFINITY]
-        is_luck = was_run and matters(near)
-    except CannotMeasure as obstacle:
-        yield Notice("float16-overflow", f"It is not known whether any value overflows float16. {obstacle}")
-        return
-
-    number, value = min(near if is_luck else over, key=peaks.__getitem__)
-    node = scopes[number].producers.get(value)
-    subject = f"The {node.op} at '{node.name}'" if node else f"'{value}'"
-    stated = (
-        f"{subject} reaches {peaks[number, value]:.3g}, and later layers need more than float16's 65,504."
+    over = [place for place, peak in peaks.items() if peak > FLOAT16_MAX]
+    near = [place for place in over if peaks[place] <= _WITHOUT_INFINITY]
+    if not (harmful := near if matters(near) else over if near != over and matters(over) else None):
+        return None
+    number, value = min(harmful if harmful is near else set(over) - set(near), key=peaks.__getitem__)
+    node, peak = scopes[number].producers.get(value), peaks[number, value]
+    detail = f"a value that later layers need reaches {peak:.3g}, past float16's 65,504"
+    return Culprit(
+        name=node.name if node else value,
+        op=node.op if node else "input",
+        cause="overflow",
+        detail=detail,
+        value=peak,
     )
-    if is_luck:
-        message = f"{stated} {rounding.target} got by on these samples, and may not on the next."
-        yield Check(
-            "float16-overflow", "range of float16", "fail", f"{message} --fit-float16 rescales such values."
-        )
-    else:
-        yield Notice("float16-overflow", f"{stated} --fit-float16 rescales such values.")

@@ -1,6 +1,6 @@
-"""Answer "which site did it?", in runs of their own: extra outputs undo fusions, so these are never timed."""
+"""What each site sees and does. Extra outputs undo fusions, so these runs are never timed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from act_rewrite.builder import Builder, Refusal
+from act_rewrite.builder import Refusal
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.expr.evaluate import Array, evaluate
 from act_rewrite.expr.tree import X, call
 from act_rewrite.measure import latency
 from act_rewrite.measure.drift.tally import Tally
 from act_rewrite.measure.reference import Reference, Run, race, record, run_sample
+from act_rewrite.measure.taps import Tapper
 from act_rewrite.model.model import Model
-from act_rewrite.pipeline.evidence import Finding, SiteTraces
+from act_rewrite.model.scope import Place, index_scopes
 from act_rewrite.pipeline.one_opset import at_one_opset
-from act_rewrite.result import Notice, SiteTrace, Trace
+from act_rewrite.result import SiteTrace, Trace
 from act_rewrite.rewriter.emit import Emitter, Names
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import patch_for
@@ -31,38 +32,39 @@ from act_rewrite.runtimes.protocol import Placement
 _MOST_POINTS = 4096
 
 
-def trace(survey: Survey, plan: Plan, saved: Model, reference: Reference) -> Iterator[Finding]:
-    """A trace explains the verdict and never changes it."""
-    try:
-        yield SiteTraces(_trace_sites(reference, survey, plan, saved))
-    except CannotMeasure as obstacle:
-        yield Notice("trace", f"The sites could not be traced. {obstacle}")
-    yield _activation_share(reference, survey, plan)
+def trace_sites(reference: Reference, survey: Survey, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
+    """A trace for each site of the original that the samples reach."""
+    scopes, later = index_scopes(reference.model), index_scopes(saved)
 
+    def is_seen(site: Site) -> bool:
+        number, result = site.scope.number, site.root.outputs[0]
+        if len(scopes) != len(later) or (site.is_held and number):
+            return False
+        return bool(scopes[number].owner(site.inputs[0])) and all(
+            result in each[number].producers for each in (scopes, later)
+        )
 
-def _trace_sites(reference: Reference, survey: Survey, plan: Plan, saved: Model) -> dict[str, SiteTrace]:
-    """A trace for each site of the original's main graph."""
-    known = survey.first_pass.before[0].defined
-    in_main = (each for each in plan.decisions if each.site.match and each.site.scope.number == 0)
-    traced = [each for each in in_main if known.issuperset((each.site.inputs[0], *each.site.root.outputs))]
-    if not traced:
+    if not (traced := [each for each in plan.decisions if each.site.match and is_seen(each.site)]):
         return {}
     reference, saved, _ = at_one_opset(survey, reference, saved)
     original, inputs = _with_inputs_exposed(survey, reference.model, [each.site for each in traced])
-    results = [each.site.root.outputs[0] for each in traced]
+    numbers, results = (
+        [each.site.scope.number for each in traced],
+        [each.site.root.outputs[0] for each in traced],
+    )
     runner, samples = reference.runner, reference.samples
-    recorded = record(runner, _exposing(original, [*inputs, *results]), samples, "traced original").outputs
-    session = runner.open(_exposing(saved, results), "traced rewritten")
+    original, old = _exposing(original, zip(numbers * 2, [*inputs, *results], strict=True))
+    saved, new = _exposing(saved, zip(numbers, results, strict=True))
+    recorded = record(runner, original, samples, "traced original").outputs
+    session = runner.open(saved, "traced rewritten")
 
-    tallies = [Tally(name) for name in results]
-    seen = [np.empty(0) for _ in traced]
-    for number, sample in enumerate(samples):
-        expected, actual = recorded[number], run_sample(runner, session, sample, number, len(samples))
-        for tally in tallies:
-            tally.add(expected[tally.name], actual[tally.name])
-        seen = [
-            _spread_of(np.append(x, _spread_of(expected[name]))) for x, name in zip(seen, inputs, strict=True)
-        ]
+    tallies, seen = [Tally(name) for name in results], [np.empty(0) for _ in traced]
+    for count, sample in enumerate(samples):
+        expected, actual = recorded[count], run_sample(runner, session, sample, count, len(samples))
+        for index, (number, x, y) in enumerate(zip(numbers, inputs, results, strict=True)):
+            if (number, y) in old:
+                tallies[index].add(expected[old[number, y]], actual[new[number, y]])
+                seen[index] = _spread_of(np.append(seen[index], _spread_of(expected[old[number, x]])))
     return {
         each.site.name: _summarise(each, x, tally)
         for each, tally, x in zip(traced, tallies, seen, strict=True)
@@ -70,7 +72,7 @@ def _trace_sites(reference: Reference, survey: Survey, plan: Plan, saved: Model)
     }
 
 
-def _activation_share(reference: Reference, survey: Survey, plan: Plan) -> Trace:
+def activation_share(reference: Reference, survey: Survey, plan: Plan) -> Trace:
     """Time the model with its activations deleted, which no rewrite can beat."""
     deletions = []
     for site in (each.site for each in plan.decisions):
@@ -95,27 +97,31 @@ def _with_inputs_exposed(survey: Survey, model: Model, sites: Sequence[Site]) ->
     model = model.copy()
     graph = model.proto.graph
     names = Names(name for node in graph.node for name in (node.name, *node.output))
-    patches = []
-    for site in sites:
-        name = names.fresh(f"{site.name}/traced_input")
-        root = replace(site.root, proto=NodeProto(output=[name]), outputs=(name,))
+    patches, inputs = [], [site.inputs[0] for site in sites]
+    for index, site in enumerate(sites):
         if site.is_held:
-            _, x = held(site.scope, site.root, survey.types)
-        else:
-            x = Builder(site.scope, survey.types).named(site.inputs[0], site.types)
-        patches.append(Patch(site.scope, root, (x,)))
+            inputs[index] = name = names.fresh(f"{site.name}/traced_input")
+            root = replace(site.root, proto=NodeProto(output=[name]), outputs=(name,))
+            patches.append(Patch(site.scope, root, (held(site.scope, site.root, survey.types)[1],)))
     emitter = Emitter(model, patches, names)
     graph.node.extend(node for each in patches for node in emitter.emit(each))
-    return model, [each.root.outputs[0] for each in patches]
+    return model, inputs
 
 
-def _exposing(model: Model, names: Iterable[str]) -> Model:
-    model = model.copy()
-    present = {each.name for each in model.proto.graph.output}
-    for name in names:
+def _exposing(model: Model, places: Iterable[Place]) -> tuple[Model, dict[Hashable, str]]:
+    """With the output for each value. Of one inside a branch, a loop or a function, that holds a sample."""
+    tapper, names = Tapper(model), dict[Hashable, str]()
+    graph = tapper.model.proto.graph
+    present = {each.name for each in graph.output}
+    for number, name in dict.fromkeys(places):
+        if number:
+            tapper.sample((number, name), number, name, _MOST_POINTS)
+            continue
+        names[number, name] = name
         if name not in present:
-            model.proto.graph.output.add(name=name)
-    return model
+            graph.output.add(name=name)
+    names |= tapper.outputs()
+    return tapper.finish(), names
 
 
 def _spread_of(values: Any) -> Array:

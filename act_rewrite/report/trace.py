@@ -1,0 +1,63 @@
+"""The report's account of who is to blame."""
+
+import shlex
+from collections.abc import Iterator
+
+from act_rewrite.report.section import FEW_ROWS, Section
+from act_rewrite.report.text import number, percent
+from act_rewrite.result import Culprit, Result, SiteTrace, Trace
+
+_OF_THE_RUNTIME = ("coarse kernel", "wrong kernel", "together")
+
+
+def trace_sections(result: Result) -> Iterator[Section]:
+    for repair in result.search.repairs if result.search else ():
+        outcome = repair.remedy or "nothing helped"
+        if repair.remedy and repair.before is not None:
+            outcome += f": relative L2 {number(repair.before)} -> {number(repair.after)}"
+        yield Section("Repair", [_blame(repair.culprit), outcome])
+    if not result.trace:
+        return
+    is_told = result.search and any(each.culprit is result.trace.culprit for each in result.search.repairs)
+    if result.trace.culprit and not is_told:
+        yield Section("Culprit", [_blame(result.trace.culprit), *_next_steps(result.trace)])
+    if result.trace.differences:
+        rows = [(each.name, each.op, _alone(each.alone, each.group)) for each in result.trace.differences]
+        yield Section("Trace", (), ("computed otherwise", "op", "rel L2 alone"), rows, FEW_ROWS)
+    yield _sites(result, result.trace)
+
+
+def _blame(culprit: Culprit) -> str:
+    return f"{culprit.cause} at '{culprit.name}' ({culprit.op}): {culprit.detail}"
+
+
+def _next_steps(trace: Trace) -> Iterator[str]:
+    if trace.remedy:
+        yield f"This would pass: {shlex.join(trace.remedy)}"
+    if trace.repro:
+        yield f"The smallest model that shows it is {trace.repro}, with its inputs and outputs beside it."
+    elif trace.culprit and trace.culprit.cause in _OF_THE_RUNTIME:
+        yield "For a bug report, --save-repro bug.onnx saves the smallest model that shows it."
+
+
+def _sites(result: Result, trace: Trace) -> Section:
+    traced = [(site.name, site.trace) for site in result.sites if site.trace and site.status == "rewritten"]
+    traced = traced or [(site.name, site.trace) for site in result.sites if site.trace and not result.search]
+    traced.sort(key=lambda pair: -(pair[1].alone or 0) / pair[1].group)
+    lines = []
+    if trace.activation_share is not None:
+        share, low, high = map(percent, (trace.activation_share, trace.low, trace.high))
+        lines.append(
+            f"these sites take {share} of run time ({low} to {high}), the most that a rewrite could save"
+        )
+    header = ("site", "rel L2 alone", "input range", "local error", "rel L2 after")
+    return Section("Trace", lines, header, [(name, *_figures(each)) for name, each in traced])
+
+
+def _figures(trace: SiteTrace) -> tuple[str, ...]:
+    seen = "-" if trace.low is None else f"{number(trace.low)} to {number(trace.high)}"
+    return _alone(trace.alone, trace.group), seen, number(trace.local_error), number(trace.rel_l2)
+
+
+def _alone(rel_l2: float | None, group: int) -> str:
+    return number(rel_l2) + (f" (group of {group})" if group > 1 else "")
