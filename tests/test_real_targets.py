@@ -39,6 +39,23 @@ def test_magika_passes_on_the_npu_with_neither_a_real_file_nor_noise_that_just_f
     assert (codes(real.failures), codes(noise.failures)) == (["self-check"], ["float16-overflow"])
 
 
-def test_magika_does_not_take_the_tool_down_in_opencv():
+def test_magika_is_respelled_until_opencv_neither_refuses_it_nor_crashes():
     result = measured(fetch("magika"), target="opencv", dry_run=True)
-    assert (result.exit_code, [each.op for each in result.target.blocking]) == (1, ["Add"])
+    assert (result.verdict, [each.cause for each in result.target.refused]) == ("pass", ["refused", "crash"])
+
+
+def test_the_site_to_blame_in_minilm_is_not_where_drift_peaks():
+    result = measured(fetch("minilm"), gelu="sigmoid", trace=True, dry_run=True)
+    peak = max(result.sites, key=lambda site: site.trace.rel_l2)
+    assert ("layer.3" in peak.name, "layer.1" in result.trace.culprit.name) == (True, True)
+
+
+def test_minilm_at_batch_4_is_repaired_on_the_npu():
+    options = {
+        "dims": {"batch_size": 4, "sequence_length": 16},
+        "samples": 1,
+        "max_rel_l2": 5e-3,
+        "latency": True,
+    }
+    result = measured(fetch("minilm"), target="qnn", auto=True, dry_run=True, **options)
+    assert (result.verdict, result.trace.culprit.name.startswith("/embeddings/LayerNorm")) == ("pass", True)

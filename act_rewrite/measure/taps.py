@@ -14,6 +14,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, nump
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import domains_in_use, standard_opset, update_imports
 from act_rewrite.model.scope import Scope
+from act_rewrite.model.sorting import sort_nodes
 from act_rewrite.model.walk import Body, FunctionId, bodies, callee, function_id, op_name, subgraphs
 
 _KEPT_BY_A_LOOP = 1024
@@ -23,13 +24,13 @@ _Taps: TypeAlias = dict[Hashable, str]
 
 
 class Writer:
-    """Adds nodes to a copy of a model. Each body's go at its end, which runtimes sort out."""
+    """Adds nodes to a copy of a model. Each body's go at its end, until all are written."""
 
     def __init__(self, model: Model) -> None:
         self.model = model.copy()
         self.bodies = list(bodies(self.model.proto))
         self.opset = standard_opset(model.proto)
-        self._domains = domains_in_use(model.proto)
+        self._domains, self._is_out_of_order = domains_in_use(model.proto), False
 
     def name(self) -> str:
         return f"act-rewrite:measuring:{next(_NUMBERS)}"
@@ -55,9 +56,12 @@ class Writer:
             return
         change(body, old)
         body.node[-1].output[0] = value
+        self._is_out_of_order = True
 
     def finish(self) -> Model:
         update_imports(self.model.proto, self._domains)
+        if self._is_out_of_order:
+            sort_nodes(self.model)
         return self.model
 
 

@@ -16,6 +16,22 @@ NEWEST_OPSET = min(29, defs.onnx_opset_version())
 RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"}).union(
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 )
+MOVE_VALUES = {
+    *(
+        "Identity",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Expand",
+        "Tile",
+        "Trilu",
+        "Split",
+    ),
+    *("Slice", "Gather", "GatherElements", "GatherND", "Compress", "DepthToSpace", "SpaceToDepth"),
+}
+"""Each number of their results is one of their first operand's."""
 
 
 def canonical(domain: str) -> str:

@@ -9,6 +9,7 @@ from act_rewrite.model.cutting import needed_for
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import canonical, domains_in_use
 from act_rewrite.model.scope import index_scopes
+from act_rewrite.model.sorting import sort_nodes
 from act_rewrite.model.walk import bodies
 
 
@@ -29,13 +30,6 @@ def _unname_output_sizes(model: Model) -> None:
             for dim in each.type.tensor_type.shape.dim:
                 if dim.dim_param or dim.dim_value < 0:
                     dim.Clear()
-
-
-def _sort_nodes(model: Model) -> None:
-    for scope in reversed(index_scopes(model)):  # refilling a body copies the graphs nested in it
-        if not scope.is_sorted:
-            del scope.body.node[:]
-            scope.body.node.extend(node.proto for node in scope.order)
 
 
 def _drop_what_is_unused(model: Model) -> None:
@@ -66,6 +60,6 @@ CHORES = (
     INLINING,
     Chore(_drop_value_info, "the declarations of inner values (value_info) were dropped"),
     Chore(_unname_output_sizes, "the outputs' free sizes lost their names"),
-    Chore(_sort_nodes, "the nodes were put in order"),
+    Chore(sort_nodes, "the nodes were put in order"),
     Chore(_drop_what_is_unused, "unused nodes, weights and imports were dropped"),
 )

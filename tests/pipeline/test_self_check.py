@@ -173,3 +173,10 @@ def test_a_length_that_rounding_changes_is_no_failure_where_the_shared_part_is_e
         0,
         "noise-floor",
     )
+
+
+def test_the_noise_floor_can_be_taken_in_the_middle_of_a_branch():
+    taken = "t () => (float[N] p) { g = com.microsoft.Gelu(x) m = Mul(g, 1e6) p = Sin(m) }"
+    branches = f"then_branch = {taken}, else_branch = e () => (float[N] q) {{ q = Neg(x) }}"
+    result = measured(build(f"y = If(c) <{branches}>", c=np.array(True)), opt_level="off")
+    assert (result.verdict, "noise-floor" in codes(result.warnings)) == ("pass", True)

@@ -5,10 +5,9 @@ import onnxruntime
 import pytest
 
 from act_rewrite import Options, UsageError
-from act_rewrite.errors import CannotMeasure
 from act_rewrite.runtimes.protocol import CPU, CUDA, TENSORRT, WEBGPU
-from act_rewrite.runtimes.worker import Worker
 from tests.helpers import FAST_GELU, TRANSFORMER, build, codes, measured, noise, report
+from tests.webgpu import needs_webgpu
 
 # The CPU, posing as NVIDIA's providers. It writes each call of interest to calls.json.
 A_GPU = """
@@ -58,16 +57,6 @@ def calls(kind):
     return [rest for name, *rest in json.loads(Path("calls.json").read_text()) if name == kind]
 
 
-def webgpu_obstacle():
-    try:
-        with Worker() as worker:
-            worker.call("device", Options(device="webgpu"))
-    except CannotMeasure as obstacle:
-        return str(obstacle)
-    return None
-
-
-needs_webgpu = pytest.mark.skipif(bool(obstacle := webgpu_obstacle()), reason=str(obstacle))
 without_cuda = pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="CUDA is installed")
 
 

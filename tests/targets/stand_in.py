@@ -41,7 +41,9 @@ def load(model, options, timed, exact):
         doubled = [node for node in body.node if node.op_type in rules.get("doubles", "").split(",")]
         for node in [*doubled, *_second_of(rules.get("fuses"), body)]:
             name, node.output[0] = node.output[0], f"{node.output[0]}:half"
-            body.node.append(onnx.helper.make_node("Add", [node.output[0]] * 2, [name]))
+            body.node.insert(
+                list(body.node).index(node) + 1, onnx.helper.make_node("Add", [node.output[0]] * 2, [name])
+            )
     return Loaded(proto, model.outputs)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.asking.parts import Part
 from act_rewrite.measure.asking.probes import Prober
-from act_rewrite.measure.asking.trouble import Objection, Trouble, trouble_in
+from act_rewrite.measure.asking.trouble import LEFT_TO_THE_CPU, Objection, Trouble, trouble_in
 from act_rewrite.measure.drift.comparison import Comparison
 from act_rewrite.measure.drift.layout import layouts_of, named_sizes
 from act_rewrite.measure.inputs.feeds import Feeder
@@ -20,7 +20,6 @@ from act_rewrite.result import OutputDrift
 from act_rewrite.runtimes.protocol import Refused
 
 _FEW_SAMPLES = 8
-_LEFT = Trouble("cpu", "it is left to the CPU")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +75,7 @@ class Asker:
                 if target.device.tells_placement:
                     target.compile(session, feed(sample))
                     if on_cpu := target.placement(session).on_cpu:
-                        return Answer(_LEFT, partial(left_to_the_cpu, model, on_cpu))
+                        return Answer(LEFT_TO_THE_CPU, partial(left_to_the_cpu, model, on_cpu))
                 if not target.device.software:  # an emulator is too slow to run on the off chance
                     outputs = as_the_reference_names_them(reference, model, target.run(session, feed(sample)))
                     comparison.add(reference.outputs[number], outputs, named_sizes(reference.model, sample))
@@ -115,7 +114,7 @@ def left_to_the_cpu(model: Model, on_cpu: Mapping[str, str]) -> list[Objection]:
             max((each for each in places if each in name), key=len, default="")
         )
         if place is None or (name not in places and len(place[1].name) < len(name) // 3):
-            found.append(Objection(name, op, _LEFT))
+            found.append(Objection(name, op, LEFT_TO_THE_CPU))
         elif place[0].parent is None:
-            found.append(Objection.to(*place, _LEFT))
+            found.append(Objection.to(*place, LEFT_TO_THE_CPU))
     return list({each.name: each for each in found}.values())

@@ -29,8 +29,10 @@ class Part:
         """Those of the named values that are tensors and not weights. None at all if they cannot be had."""
         scope = self.scope
         found = {name: self.given[name] for name in names if name in self.given}
-        wanted = [name for name in names if name in scope.producers and not scope.stored(name)]
-        nodes = needed_for(scope, wanted)
+        wanted = [
+            name for name in names if name in scope.producers and name not in found and not scope.stored(name)
+        ]
+        nodes = needed_for(scope, wanted, self.given)
         if wanted and self.can_feed(nodes, self.given):
             feed = {name: self.given[name] for name in read_from_outside(nodes) if name in self.given}
             inputs = [declared_as(name, array) for name, array in feed.items()]

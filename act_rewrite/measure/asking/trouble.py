@@ -20,6 +20,9 @@ class Trouble(NamedTuple):
         return self.cause in ("refused", "crash")
 
 
+LEFT_TO_THE_CPU = Trouble("cpu", "it is left to the CPU")
+
+
 @dataclass(frozen=True, eq=False)
 class Objection:
     name: str
@@ -44,14 +47,20 @@ def trouble_in(obstacle: CannotMeasure) -> Trouble:
     raise obstacle
 
 
-def attempt(runner: Runner, model: Model, sample: Values, *, run: bool = True) -> Values | Trouble:
-    """The outputs of a model that is needed only once. Without `run` it is compiled, and there are none."""
+def attempt(
+    runner: Runner, model: Model, sample: Values, *, run: bool = True, whole: bool = False
+) -> Values | Trouble:
+    """The outputs of a model that is needed only once. Without `run` it is compiled, and there are none.
+
+    With `whole`, a node that is left to the CPU is trouble too.
+    """
     try:
         with runner.briefly(model, "probed") as session:
-            if run:
-                return runner.run(session, sample)
-            runner.compile(session, sample)
-            return {}
+            if whole or not run:
+                runner.compile(session, sample)
+            if whole and runner.placement(session).on_cpu:
+                return LEFT_TO_THE_CPU
+            return runner.run(session, sample) if run else {}
     except Refused as refusal:
         return Trouble("refused", str(refusal))
     except CannotMeasure as obstacle:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,10 @@ class Bench:
     def scope(self) -> Scope:
         return self.suspect.scope
 
+    @property
+    def scopes(self) -> Sequence[Scope]:
+        return self._models.suspect
+
     def knows(self, name: str) -> bool:
         return name in self.truth.scope.producers or name in self.truth.given
 
@@ -64,18 +70,43 @@ class Bench:
         model, feed = self.suspect.piece(nodes, [declared_as(name, values[name]) for name in results], values)
         return model, feed, {name: truths[name] for name in results}
 
-    def errors(self, nodes: Collection[Node], results: Sequence[str]) -> dict[str, float]:
-        """The relative L2 error of each result. Empty if the piece cannot be run."""
-        if not (piece := self.piece(nodes, results)):
-            return {}
-        model, feed, expected = piece
-        self._runners[1].progress("Cutting the graph")
-        if isinstance(actual := attempt(self._runners[1], model, feed), Trouble):
-            return {}
-        return {name: distance(expected[name], actual[name]) for name in results}
+    def errors(
+        self, nodes: Collection[Node], results: Sequence[str], *, whole: bool = False
+    ) -> dict[str, float]:
+        """The relative L2 error of each result. Empty if the piece does not run, or not `whole` there."""
+        expected, actual = self._run(nodes, results, whole)
+        return {name: distance(expected[name], actual[name]) for name in expected}
 
-    def error(self, nodes: Collection[Node], results: Sequence[str]) -> float | None:
-        return max(self.errors(nodes, results).values(), default=None)
+    def error(self, nodes: Collection[Node], results: Sequence[str], *, whole: bool = False) -> float | None:
+        return max(self.errors(nodes, results, whole=whole).values(), default=None)
+
+    def effect(self, nodes: Sequence[Node]) -> float:
+        """The drift of the outputs, if these nodes ran on the device and all others were true."""
+        expected, actual = self._run(nodes, self.results(nodes[-1]), whole=False)
+        theirs = {name: actual[name].astype(value.dtype) for name, value in expected.items()}
+        outputs = (
+            replace(self.truth, given=self.truth.given | theirs).values(self._runners[0], self.outputs)
+            if theirs
+            else {}
+        )
+        return max((distance(self._true_outputs[name], value) for name, value in outputs.items()), default=0)
+
+    def results(self, node: Node) -> list[str]:
+        """Those that are used, and that the truth has."""
+        return [name for name in node.outputs if name and self.scope.uses[name] and self.knows(name)]
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        made = (
+            name
+            for name in self.scope.outputs
+            if name in self.scope.producers and not self.scope.stored(name)
+        )
+        return list(dict.fromkeys(filter(self.knows, made)))
+
+    @cached_property
+    def has_narrow_values(self) -> bool:
+        return any(self.is_narrow(name) for name in self.scope.producers)
 
     def is_narrow(self, name: str) -> bool:
         """Whether the suspect holds a value in 16 bits."""
@@ -95,6 +126,18 @@ class Bench:
         for name, suspect, truth in zip(graphs, ours, theirs, strict=False):
             if name != untaken:
                 yield Bench(suspect, truth, self._runners, self._models)
+
+    @cached_property
+    def _true_outputs(self) -> Values:
+        return self.truth.values(self._runners[0], self.outputs)
+
+    def _run(self, nodes: Collection[Node], results: Sequence[str], whole: bool) -> tuple[Values, Values]:
+        if not (piece := self.piece(nodes, results)):
+            return {}, {}
+        model, feed, expected = piece
+        self._runners[1].progress("Cutting the graph")
+        actual = attempt(self._runners[1], model, feed, whole=whole)
+        return ({}, {}) if isinstance(actual, Trouble) else (expected, actual)
 
     def _as_the_suspect_has_them(self, truths: Values) -> Values:
         def narrowed(name: str, value: Any) -> Any:

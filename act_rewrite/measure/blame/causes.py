@@ -12,6 +12,7 @@ from act_rewrite.model.types import FLOAT16_MAX
 from act_rewrite.result import Culprit
 
 _A_MASK = 1e9
+_MOST_NAMED = 10
 
 
 def culprit_of(fault: Fault) -> Culprit:
@@ -40,6 +41,9 @@ def culprit_of(fault: Fault) -> Culprit:
         )
 
     found = Culprit(name=last.name, op=last.op, cause="coarse kernel", detail="", nodes=names, rel_l2=error)
+    if fault.like_it:
+        others = f", with the {fault.like_it - 1} like it," if fault.like_it > 1 else ""
+        return replace(found, detail=f"its kernel{others} moves the outputs by about {off}")
     if fault.is_spread:
         return replace(
             found, cause="accumulation", detail=f"drift has grown to {off} here, and no few nodes cause it"
@@ -67,4 +71,5 @@ def _peaks(fault: Fault) -> dict[str, float]:
 
 
 def _ops(nodes: Sequence[Node]) -> str:
-    return f"{len(nodes)} nodes ({', '.join(node.op for node in nodes)}) from '{nodes[0].name}'"
+    ops = [node.op for node in nodes[:_MOST_NAMED]] + ["..."] * (len(nodes) > _MOST_NAMED)
+    return f"{len(nodes)} nodes ({', '.join(ops)}) from '{nodes[0].name}'"

@@ -1,21 +1,18 @@
-"""Bisect for the first node that is wrong, then shrink to the fewest nodes that still show it.
+"""Find the faults of a model: a gross one by bisection, and slight ones by their weight in the outputs."""
 
-A value that is made an output is no longer fused, which may hide a fault. So a cut that is right only
-ever moves the search downstream, and every piece that is kept has been seen to be wrong.
-"""
-
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from act_rewrite.measure.blame.bench import Bench
+from act_rewrite.measure.blame.bisecting import fewest, first_wrong, first_wrong_among
+from act_rewrite.measure.blame.weighing import weigh
 from act_rewrite.model.cutting import needed_for
 from act_rewrite.model.scope import Node
 from act_rewrite.model.walk import subgraphs
 
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-3  # what one honest kernel after another may come to
 _GROSS = 25  # times that
-_MOST_IN_A_FUSION = 32
+_A_FAIR_SHARE = 1 / 3  # of the outputs' drift
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,149 +22,79 @@ class Fault:
     """The fewest that show it, in order."""
     first_wrong: Node
     error: float
-    is_gross: bool
     is_spread: bool = False
     """Whether no few nodes show it."""
+    like_it: int = 0
+    """If `error` is what a kind of kernel does to the outputs, how many there are of that kind."""
 
     @property
     def results(self) -> list[str]:
-        return _results(self.bench, self.nodes[-1])
+        return self.bench.results(self.nodes[-1])
+
+    @property
+    def is_gross(self) -> bool:
+        return not self.like_it and self.error > _GROSS * _ROUNDING_IN_16_BITS
 
 
-def hunt(bench: Bench, *, shrink: bool = True) -> Fault | None:
-    """None if the outputs are right."""
-    scope = bench.scope
-    outputs = [
-        name
-        for name in scope.outputs
-        if name in scope.producers and bench.knows(name) and not scope.stored(name)
-    ]
-    errors = bench.errors(needed_for(scope, outputs), outputs) if outputs else {}
-    is_narrow = any(bench.is_narrow(name) for node in scope.nodes for name in node.outputs)
-    rounding = _ROUNDING_IN_16_BITS if is_narrow else _ROUNDING
-    if max(errors.values(), default=0) <= rounding:
+def hunt(
+    bench: Bench, units: Sequence[Sequence[Node]] = (), errors: Mapping[str, float] | None = None
+) -> list[Fault]:
+    """The worst first, and none if the outputs are right.
+
+    `units` are nodes that a runtime may fuse. The `errors` of the outputs save a run, if they are known.
+    """
+    rounding = _rounding(bench)
+    if not (worst := _worst_output(bench, rounding, errors)):
+        return []
+    node, error = worst
+
+    def heavy() -> list[Fault]:
+        weights = (each for each in weigh(bench, units) if each.effect > _A_FAIR_SHARE * error)
+        return [Fault(bench, each.nodes, each.result, each.effect, like_it=each.alike) for each in weights]
+
+    is_slight = bench.has_narrow_values and error <= _GROSS * rounding
+    if is_slight and (faults := heavy()):
+        return faults
+    fault = _bisect(bench, node, error, _bar(error, rounding))
+    if list(fault.nodes) == [fault.first_wrong] and any(subgraphs(fault.first_wrong.proto)):
+        return next(filter(None, map(hunt, bench.inside(fault.first_wrong))), [fault])
+    return (heavy() if fault.is_spread and not is_slight else []) or [fault]
+
+
+def first_difference(bench: Bench) -> Fault | None:
+    """For a truth that is another model. Its nodes are all that lie between values which the two share."""
+    if not (worst := _worst_output(bench, rounding := _rounding(bench))):
         return None
-
-    worst = max(errors, key=errors.__getitem__)
-    bar = max(rounding, min(errors[worst] / 3, _GROSS * rounding))
-    last, error = _first_wrong(bench, scope.producers[worst], errors[worst], bar)
-    nodes, is_spread = (
-        sorted(needed_for(scope, _results(bench, last), _shared_before(bench, last)), key=_turn),
-        False,
-    )
-    if shrink:
-        fewest = _fewest(bench, last, bar)
-        nodes, error = fewest or ([last], error)
-        is_spread = not fewest
-    if nodes == [last] and any(subgraphs(last.proto)):
-        for inner in bench.inside(last):
-            if fault := hunt(inner, shrink=shrink):
-                return fault
-    first = _first_wrong_among(bench, nodes, bar) if shrink else last
-    if first is not last:
-        nodes, error = _fewest(bench, first, bar) or (nodes, error)
-    return Fault(bench, nodes, first, error, error > _GROSS * _ROUNDING_IN_16_BITS, is_spread)
-
-
-def _first_wrong(bench: Bench, wrong: Node, error: float, bar: float) -> tuple[Node, float]:
-    """As `git bisect` does it: try the node that has half of the suspects among its ancestors."""
-    scope, ancestry = bench.scope, _ancestry(bench)
-    suspects, untried = ancestry[wrong], {node for node in ancestry if _results(bench, node)}
-    while candidates := [node for node in untried if suspects >> node.turn & 1 and node is not wrong]:
-        half = suspects.bit_count() / 2
-        untried.remove(
-            node := min(
-                candidates, key=lambda each: (abs((ancestry[each] & suspects).bit_count() - half), each.turn)
-            )
-        )
-        found = bench.error(needed_for(scope, results := _results(bench, node)), results)
-        if found is not None and found > bar:
-            wrong, error, suspects = node, found, suspects & ancestry[node]
-        elif found is not None:
-            suspects &= ~ancestry[node]
-    return wrong, error
-
-
-def _fewest(bench: Bench, last: Node, bar: float) -> tuple[list[Node], float] | None:
-    """The nodes, each fed the true values, and their error."""
-    results, data = _results(bench, last), bench.suspect.data
-    before = sorted(
-        (node for node in needed_for(bench.scope, results) if node is last or data & set(node.outputs)),
-        key=_turn,
+    node, error = first_wrong(bench, *worst, _bar(worst[1], rounding))
+    shared = set(filter(bench.knows, bench.scope.defined)) - set(node.outputs)
+    return Fault(
+        bench, sorted(needed_for(bench.scope, node.outputs, shared), key=lambda each: each.turn), node, error
     )
 
-    def feeding(nodes: Sequence[Node]) -> list[Node]:
-        made = {name for node in nodes for name in node.outputs}
-        return sorted(needed_for(bench.scope, results, bench.scope.defined - made), key=_turn)
 
-    for count in (2**power for power in range(int(math.log2(_MOST_IN_A_FUSION)) + 1)):
-        nodes = feeding(_nearest(bench, before, count))
-        if (error := bench.error(nodes, results) or 0) > bar:
-            break
-        if count >= len(before):
-            return None
-    else:
+def _worst_output(
+    bench: Bench, rounding: float, known: Mapping[str, float] | None = None
+) -> tuple[Node, float] | None:
+    if not bench.outputs:
         return None
-    bar = min(max(bar, error / 2), 1)
-    for node in nodes[:-1]:
-        made = {name for each in nodes for name in each.outputs}
-        if node in nodes and made.isdisjoint(node.reads):
-            fewer = feeding([each for each in nodes if each is not node])
-            if (found := bench.error(fewer, results) or 0) > bar:
-                nodes, error = fewer, found
-    return nodes, error
+    errors = known or bench.errors(needed_for(bench.scope, bench.outputs), bench.outputs)
+    name = max(bench.outputs, key=lambda each: errors.get(each, 0))
+    return (bench.scope.producers[name], errors[name]) if errors.get(name, 0) > rounding else None
 
 
-def _first_wrong_among(bench: Bench, nodes: Sequence[Node], bar: float) -> Node:
-    """A fault may need the nodes after it too, so each result is looked at with those in place."""
-    ends = _results(bench, nodes[-1])
-    for node in (node for node in nodes[:-1] if bench.suspect.data.intersection(node.outputs)):
-        errors = bench.errors(nodes, [*ends, *(own := _results(bench, node))])
-        if any(errors.get(name, 0) > bar for name in own):
-            return node
-    return nodes[-1]
+def _rounding(bench: Bench) -> float:
+    return _ROUNDING_IN_16_BITS if bench.has_narrow_values else _ROUNDING
 
 
-def _nearest(bench: Bench, before: Sequence[Node], count: int) -> list[Node]:
-    """The last node, and those nearest before it. None is taken before all of its readers are."""
-    taken, among = [before[-1]], set(before)
-    for node in taken:
-        for name in node.reads:
-            source = bench.scope.producers.get(name)
-            readers = (
-                (each for result in source.outputs for each in bench.scope.consumers.get(result, ()))
-                if source
-                else ()
-            )
-            if (
-                source in among
-                and source not in taken
-                and len(taken) < count
-                and all(each in taken for each in readers if each in among)
-            ):
-                assert source
-                taken.append(source)
-    return taken
+def _bar(error: float, rounding: float) -> float:
+    """From where a value counts as wrong."""
+    return max(rounding, min(_A_FAIR_SHARE * error, _GROSS * rounding))
 
 
-def _ancestry(bench: Bench) -> dict[Node, int]:
-    """For each node that computes, a bit for itself and for each such node before it, by their turns."""
-    scope, found = bench.scope, dict[Node, int]()
-    for node in scope.order:
-        if not scope.stored(node.outputs[0]):
-            found[node] = 1 << node.turn
-            for source in (scope.producers.get(name) for name in node.reads):
-                found[node] |= found.get(source, 0) if source else 0
-    return found
-
-
-def _results(bench: Bench, node: Node) -> list[str]:
-    return [name for name in node.outputs if name and bench.scope.uses[name] and bench.knows(name)]
-
-
-def _shared_before(bench: Bench, last: Node) -> set[str]:
-    return set(filter(bench.knows, bench.scope.defined)) - set(last.outputs)
-
-
-def _turn(node: Node) -> int:
-    return node.turn
+def _bisect(bench: Bench, wrong: Node, error: float, bar: float) -> Fault:
+    last, error = first_wrong(bench, wrong, error, bar)
+    if not (few := fewest(bench, last, bar)):
+        return Fault(bench, [last], last, error, is_spread=True)
+    if (first := first_wrong_among(bench, few[0], bar)) is not last:
+        few = fewest(bench, first, bar) or few
+    return Fault(bench, few[0], first, few[1])

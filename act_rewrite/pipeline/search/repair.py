@@ -10,7 +10,7 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.asking.trouble import trouble_in
 from act_rewrite.measure.blame.bench import Bench
 from act_rewrite.measure.blame.causes import culprit_of
-from act_rewrite.measure.blame.hunt import Fault, hunt
+from act_rewrite.measure.blame.hunt import Fault
 from act_rewrite.measure.reference import Reference, Trial, try_model
 from act_rewrite.model.cutting import needed_for
 from act_rewrite.pipeline.changes import first_known
@@ -18,7 +18,7 @@ from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.targeting.overflow import lucky_overflow
 from act_rewrite.pipeline.targeting.remedies import Remedy, remedies, rescaling
 from act_rewrite.pipeline.targeting.verdict import Hearing
-from act_rewrite.pipeline.tracing.device import benches
+from act_rewrite.pipeline.tracing.device import benches, faults_of
 from act_rewrite.pipeline.tracing.ranking import worst_drift
 from act_rewrite.result import Culprit, Repair
 
@@ -54,6 +54,8 @@ class Repairer:
         """Whether the draft now passes on the first samples."""
         reference = self._hearing.reference
         for number in range(min(len(reference.samples), _MOST_SAMPLES)):
+            if number and monotonic() > self._deadline:
+                break
             one = reference.on(reference.samples.only([number]))
             current = self._try(self.draft, one)
             while current and not current.passes:
@@ -70,19 +72,28 @@ class Repairer:
         return True
 
     def _mend(self, current: _Attempt, one: Reference) -> _Attempt | None:
-        model = current.draft.model
+        is_all_the_targets = current.draft.plan.keeps_functions
+        errors = {each.name: worst_drift([each]) for each in current.trial.outputs if is_all_the_targets}
         with benches(one, self._hearing.venue.runner) as runners:
-            if not (fault := hunt(Bench.of(model, model, one, 0, runners))):
-                return None
-            culprit = culprit_of(fault)
+            blamed = [
+                (each, culprit_of(each)) for each in faults_of(current.draft.model, one, 0, runners, errors)
+            ]
+        for fault, culprit in blamed:
+            if better := self._remedy(fault, culprit, current, one):
+                return better
+        self.repairs += [Repair(culprit=culprit, remedy=None) for _, culprit in blamed[:1]]
+        return None
+
+    def _remedy(self, fault: Fault, culprit: Culprit, current: _Attempt, one: Reference) -> _Attempt | None:
+        draft = current.draft
         options = [
-            *(rescaling(current.draft) if culprit.cause == "overflow" else ()),
+            *(rescaling(draft) if culprit.cause == "overflow" else ()),
             *remedies(
                 fault.bench.scope,
                 fault.nodes,
-                current.draft,
+                draft,
                 self._start,
-                approximate=bool(current.draft.options.drift_limits()),
+                approximate=bool(draft.options.drift_limits()),
             ),
         ]
         for remedy, is_cured in self._ranked(options, fault, current.draft, one)[:_MOST_TRIED_WHOLE]:
@@ -93,10 +104,11 @@ class Repairer:
                 wider = self._try(remedy.wider.draft, one) if remedy.wider and not new.passes else None
                 if remedy.wider and wider and (wider.passes or wider.drift < _HELPS * new.drift):
                     remedy, new = remedy.wider, wider
-                self._note(culprit, remedy, current, new)
+                self.repairs.append(
+                    Repair(culprit=culprit, remedy=remedy.label, before=current.drift, after=new.drift)
+                )
                 self.draft = new.draft
                 return new
-        self._note(culprit, None, current, current)
         return None
 
     def _ranked(
@@ -131,10 +143,11 @@ class Repairer:
                     end for name in fault.results for end in first_known(both[0].scope, name, common)
                 )
             )
-            before, after = (
-                each.error(needed_for(each.scope, ends, common - set(ends)), ends) for each in both
-            )
-        return None if before is None or after is None else (before, after)
+            pieces = [needed_for(each.scope, ends, common - set(ends)) for each in both]
+            if (before := both[0].error(pieces[0], ends)) is None:
+                return None
+            after = both[1].error(pieces[1], ends, whole=not self._most_on_cpu)
+        return before, math.inf if after is None else after
 
     def _try(self, draft: Draft, one: Reference) -> _Attempt | None:
         """None if the target does not take it."""
@@ -148,10 +161,3 @@ class Repairer:
         if len(trial.placement.on_cpu) > self._most_on_cpu:
             return None
         return _Attempt(draft, trial, gate.passes(trial.outputs, draft.options, self._rounding))
-
-    def _note(self, culprit: Culprit, remedy: Remedy | None, old: _Attempt, new: _Attempt) -> None:
-        self.repairs.append(
-            Repair(
-                culprit=culprit, remedy=remedy.label if remedy else None, before=old.drift, after=new.drift
-            )
-        )

@@ -21,7 +21,7 @@ from act_rewrite.rewriter.plan import form_name, plan
 from act_rewrite.runtimes.protocol import Placement
 from act_rewrite.targets import Listed
 
-_TARGET_BUDGET, _EMULATOR_BUDGET = 60, 180
+_TARGET_BUDGET, _EMULATOR_BUDGET = 60, 210
 _LEAST_TO_TUNE = 0.1  # of the budget
 _RAN_OUT = "The time ran out first; raise --time-budget to try more."
 

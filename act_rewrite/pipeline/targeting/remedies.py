@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from act_rewrite.lowerings.definitions import can_be_lowered
-from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.cutting import needed_for
+from act_rewrite.model.scope import Node, Scope, index_scopes
 from act_rewrite.names import fold
 from act_rewrite.pipeline.changes import first_known
 from act_rewrite.pipeline.draft import Draft
@@ -51,23 +52,36 @@ def _all(
         if site.scope.number == scope.number and any(values.intersection(node.outputs) for node in site.nodes)
     ]
 
+    for node in (node for node in nodes[:-1] if not draft.request.filters.excludes(node.name)):
+        yield _unfusing_alike(scope, node, draft)
     for move in moves(draft.survey, start, approximate=approximate, contrib=False):
         if move.activation in {site.activation.name for site in sites}:
             yield Remedy(f"{move.activation}={move.form}", draft.asking(move.on(draft.request)))
-    for op in dict.fromkeys(node.op for node in nodes if can_be_lowered(node.op)):
-        avoided = replace(draft.wishes.avoided, names=draft.wishes.avoided.names | {fold(op)})
-        yield Remedy(
-            f"avoid {op}",
-            draft.also(avoid=(*draft.options.avoid, op)).wishing(replace(draft.wishes, avoided=avoided)),
-        )
-    for node in (node for node in nodes[:-1] if not draft.request.filters.excludes(node.name)):
-        alike = [each for each in scope.nodes if _setting(scope, each) == _setting(scope, node)]
-        yield replace(_unfusing([node], draft), wider=_unfusing(alike, draft) if len(alike) > 1 else None)
+    for node in (node for node in nodes if can_be_lowered(node.op)):
+        yield from _lowering(scope, node, draft)
 
 
-def _unfusing(nodes: Sequence[Node], draft: Draft) -> Remedy:
-    label = f"unfuse {nodes[0].name}" + (f" and {len(nodes) - 1} like it" if len(nodes) > 1 else "")
-    return Remedy(label, draft.also(unfuse=(*draft.options.unfuse, *(node.name for node in nodes))))
+def _lowering(scope: Scope, node: Node, draft: Draft) -> Iterator[Remedy]:
+    """A runtime may put the op together again from its parts, unless one of those is unfused."""
+    avoided = replace(draft.wishes.avoided, names=draft.wishes.avoided.names | {fold(node.op)})
+    lowered = draft.also(avoid=(*draft.options.avoid, node.op)).wishing(
+        replace(draft.wishes, avoided=avoided)
+    )
+    yield Remedy(f"avoid {node.op}", lowered)
+    after = index_scopes(lowered.model)[scope.number]
+    parts = needed_for(after, node.outputs, scope.defined - set(node.outputs))
+    if len(parts) > 1:
+        yield _unfusing_alike(after, min(parts, key=lambda each: each.turn), lowered, f"avoid {node.op}, ")
+
+
+def _unfusing_alike(scope: Scope, node: Node, draft: Draft, prefix: str = "") -> Remedy:
+    def unfusing(nodes: Sequence[Node]) -> Remedy:
+        others = f" and {len(nodes) - 1} like it" if len(nodes) > 1 else ""
+        patterns = (*draft.options.unfuse, *(each.name for each in nodes))
+        return Remedy(f"{prefix}unfuse {node.name}{others}", draft.also(unfuse=patterns))
+
+    alike = [each for each in scope.nodes if _setting(scope, each) == _setting(scope, node)]
+    return replace(unfusing([node]), wider=unfusing(alike) if len(alike) > 1 else None)
 
 
 def _setting(scope: Scope, node: Node) -> object:

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.blame.bench import Bench
-from act_rewrite.measure.blame.hunt import hunt
+from act_rewrite.measure.blame.hunt import first_difference
 from act_rewrite.measure.grafting import graft
 from act_rewrite.measure.reference import Reference
 from act_rewrite.measure.runner import Runner
@@ -17,7 +17,7 @@ from act_rewrite.model.scope import Scope, index_scopes
 from act_rewrite.options import CompareOptions
 from act_rewrite.pipeline.evidence import Finding
 from act_rewrite.pipeline.tracing.device import benches, trace_device, worst_sample
-from act_rewrite.pipeline.tracing.ranking import effects
+from act_rewrite.pipeline.tracing.ranking import effects, worst_drift
 from act_rewrite.result import Culprit, Difference, Drift, Notice, Trace
 
 _INVISIBLE = 1e-5
@@ -107,9 +107,11 @@ def _worst_of(differences: Sequence[Difference]) -> Culprit | None:
 
 
 def _first_to_part(reference: Reference, second: Model, drift: Drift) -> Culprit | None:
+    if worst_drift(drift.outputs) <= _INVISIBLE:
+        return None
     with benches(reference, reference.runner) as (plain, _):
         bench = Bench.of(second, reference.model, reference, worst_sample(drift.outputs), (plain, plain))
-        if not (fault := hunt(bench, shrink=False)):
+        if not (fault := first_difference(bench)):
             return None
     last, detail = (
         fault.nodes[-1],

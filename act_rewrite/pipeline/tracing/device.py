@@ -1,6 +1,6 @@
 """Where a target or a GPU parts from the CPU on one and the same model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from act_rewrite.options import CompareOptions
 from act_rewrite.pipeline.evidence import Finding
 from act_rewrite.progress import silent
 from act_rewrite.result import Notice, OutputDrift, Trace
+from act_rewrite.rewriter.find import survey
+from act_rewrite.rewriter.lower import FirstPass
 from act_rewrite.runtimes.protocol import CPU
 
 
@@ -28,16 +30,31 @@ def trace_device(
     options: CompareOptions,
 ) -> Iterator[Finding]:
     with benches(reference, device) as runners:
-        is_elsewhere = device.device.provider != CPU
-        fault = (
-            hunt(Bench.of(model, model, reference, worst_sample(outputs), runners)) if is_elsewhere else None
+        faults = (
+            []
+            if device.device.provider == CPU
+            else faults_of(model, reference, worst_sample(outputs), runners)
         )
+        fault = next(iter(faults), None)
         if fault and options.save_repro is not None:
             yield Trace(culprit=culprit_of(fault), repro=_save(fault, Path(options.save_repro)))
         elif fault:
             yield Trace(culprit=culprit_of(fault))
         elif options.save_repro is not None:
             yield Notice("trace", "--save-repro saved nothing, because no fault of the runtime was found.")
+
+
+def faults_of(
+    model: Model,
+    reference: Reference,
+    sample: int,
+    runners: tuple[Runner, Runner],
+    errors: Mapping[str, float] | None = None,
+) -> list[Fault]:
+    """An activation is weighed whole, since that is how runtimes compute it."""
+    bench = Bench.of(model, model, reference, sample, runners)
+    sites = survey(model, FirstPass(bench.scopes, bench.scopes)).sites
+    return hunt(bench, [site.own_nodes[::-1] for site in sites if site.scope is bench.scope], errors)
 
 
 @contextmanager

@@ -3,23 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from act_rewrite.model.opsets import MOVE_VALUES
 from act_rewrite.model.scope import Node, Scope
 
-MOVE_VALUES = {
-    *(
-        "Identity",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Expand",
-        "Tile",
-        "Trilu",
-        "Split",
-    ),
-    *("Slice", "Gather", "GatherElements", "GatherND", "Compress", "DepthToSpace", "SpaceToDepth"),
-}
 _LINEAR = MOVE_VALUES | {
     *("Neg", "Abs", "Relu", "LeakyRelu", "PRelu", "CumSum", "Resize", "Upsample"),
     *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"),

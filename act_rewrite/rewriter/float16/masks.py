@@ -7,10 +7,10 @@ import numpy as np
 from onnx import GraphProto, TensorProto
 
 from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import MOVE_VALUES
 from act_rewrite.model.scope import Node, Place, Scope, index_scopes
 from act_rewrite.model.types import FLOAT16_MAX
 from act_rewrite.model.weights import Deferred
-from act_rewrite.rewriter.float16.factors import MOVE_VALUES
 
 _MASK = 1e4  # e to the minus this is 0, and several such masks may still be added up
 _NO_BOUND = 1e9
