@@ -20,8 +20,8 @@ from act_rewrite.pipeline.targeting.venue import venue_of
 from act_rewrite.progress import silent
 from act_rewrite.runtimes.worker import Worker
 from act_rewrite.targets import Installed
-from benchmarks.harness import ROOT, header, model, row
-from samples.real_models import file_ends, page_of_text
+from benchmarks.harness import header, model, row
+from samples.real_models import page_of_text, text_file
 
 ON_THE_CPU = ("tract", "opencv", "openvino")
 
@@ -29,7 +29,7 @@ ON_THE_CPU = ("tract", "opencv", "openvino")
 def before_and_after(result: Result) -> str:
     assert result.target
     left = sum(each.cause == "cpu" for each in result.target.refused)
-    before = f"{left} nodes on the CPU" if left else "runs" if result.target.original_runs else "refused"
+    before = f"{left} on the CPU" if left else "runs" if result.target.original_runs else "refused"
     drift = f"{max(each.rel_l2 or 0 for each in result.drift.outputs):.0e}" if result.drift else "refused"
     return f"{before} → {drift}" + ("" if result.verdict == "pass" else ", exit 1")
 
@@ -37,7 +37,7 @@ def before_and_after(result: Result) -> str:
 def reach(scratch: Path) -> None:
     np.save(page := scratch / "page.npy", page_of_text(320, 320))
     np.save(line := scratch / "line.npy", page_of_text(48, 192))
-    np.save(file := scratch / "file.npy", file_ends(ROOT / "README.md"))
+    np.save(file := scratch / "file.npy", text_file())
     one = Options(dims={"batch_size": 1})
     jobs = [
         ("MiniLM, fully optimised", "minilm-biasgelu", one, True),

@@ -69,10 +69,9 @@ def page_of_text(height: int, width: int, first_line: int = 0) -> NDArray[np.flo
     return np.asarray(image, np.float32).transpose(2, 0, 1)[None] / np.float32(127.5) - np.float32(1)
 
 
-def file_ends(path: Path) -> NDArray[np.int32]:
-    """Magika's input for a file of at least 1,024 bytes."""
-    data = np.frombuffer(path.read_bytes(), np.uint8)
-    return np.concatenate([data[:1024], data[-1024:]]).astype(np.int32)[None]
+def text_file() -> NDArray[np.int32]:
+    """An input for Magika, which takes 2,048 bytes of a file."""
+    return np.resize(np.frombuffer("\n".join(SENTENCES).encode(), np.uint8), (1, 2048)).astype(np.int32)
 
 
 def _from_hub(repository: str, file: str, target: Path) -> None:

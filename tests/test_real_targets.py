@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from samples.real_models import fetch, file_ends
-from tests.helpers import ROOT, codes, measured
+from samples.real_models import fetch, text_file
+from tests.helpers import codes, measured
 
 pytestmark = pytest.mark.network
 
@@ -33,7 +33,7 @@ def test_minilm_at_batch_4_does_not_pass_on_the_npu():
 
 
 def test_magika_passes_on_the_npu_with_neither_a_real_file_nor_noise_that_just_fits():
-    np.save("in.npy", file_ends(ROOT / "README.md"))
+    np.save("in.npy", text_file())
     real = measured(fetch("magika"), target="qnn", inputs="in.npy", dry_run=True)
     noise = measured(fetch("magika"), target="qnn", shapes={"bytes": (1, 2048)}, samples=1, dry_run=True)
     assert (codes(real.failures), codes(noise.failures)) == (["self-check"], ["float16-overflow"])

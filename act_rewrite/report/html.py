@@ -1,13 +1,15 @@
 """The report as one HTML file that needs no network and runs no script."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from act_rewrite.report import plots
+from act_rewrite.report.charts import charts
 from act_rewrite.report.summary import summarise
-from act_rewrite.report.text import number
-from act_rewrite.result import Result
+from act_rewrite.report.text import number, printable, shortened
+from act_rewrite.result import Culprit, Result
 
 
 def render(result: Result) -> str:
@@ -18,13 +20,29 @@ def render(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["name"] = lambda name: printable(shortened(name))
+    environment.filters["printable"] = printable
     return environment.get_template("report.html").render(
-        summary=summarise(result, complete=True),
+        summary=summarise(_without_unchanged_sites(result), complete=True),
         figures=list(_figures(result)),
+        culprits=_culprits(result),
+        charts=list(charts(result)),
         plots=list(plots.plots(result)),
         frame=plots,
-        hint=bool(result.drift and result.sites and not any(site.trace for site in result.sites)),
+        hint=result.drift and not result.trace and any(site.status == "rewritten" for site in result.sites),
     )
+
+
+def _without_unchanged_sites(result: Result) -> Result:
+    if result.command == "inspect":
+        return result
+    return replace(result, sites=[site for site in result.sites if site.status != "unchanged"])
+
+
+def _culprits(result: Result) -> list[Culprit]:
+    repaired = [each.culprit for each in result.search.repairs] if result.search else []
+    traced = result.trace.culprit if result.trace else None
+    return [*repaired, traced] if traced and traced not in repaired else repaired
 
 
 def _figures(result: Result) -> Iterator[tuple[str, str]]:

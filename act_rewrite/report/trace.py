@@ -22,9 +22,18 @@ def trace_sections(result: Result) -> Iterator[Section]:
     if result.trace.culprit and not is_told:
         yield Section("Culprit", [_blame(result.trace.culprit), *_next_steps(result.trace)])
     if result.trace.differences:
-        rows = [(each.name, each.op, _alone(each.alone, each.group)) for each in result.trace.differences]
+        rows = [
+            (each.name, each.op, alone_in_words(each.alone, each.group)) for each in result.trace.differences
+        ]
         yield Section("Trace", (), ("computed otherwise", "op", "rel L2 alone"), rows, FEW_ROWS)
     yield _sites(result, result.trace)
+
+
+def ranked_sites(result: Result) -> list[tuple[str, SiteTrace]]:
+    """The traced sites by name, the most harmful first. Unchanged ones count only if no other is there."""
+    traced = [(site.name, site.trace) for site in result.sites if site.trace and site.status == "rewritten"]
+    traced = traced or [(site.name, site.trace) for site in result.sites if site.trace and not result.search]
+    return sorted(traced, key=lambda pair: -(pair[1].alone or 0) / pair[1].group)
 
 
 def _blame(culprit: Culprit) -> str:
@@ -41,9 +50,6 @@ def _next_steps(trace: Trace) -> Iterator[str]:
 
 
 def _sites(result: Result, trace: Trace) -> Section:
-    traced = [(site.name, site.trace) for site in result.sites if site.trace and site.status == "rewritten"]
-    traced = traced or [(site.name, site.trace) for site in result.sites if site.trace and not result.search]
-    traced.sort(key=lambda pair: -(pair[1].alone or 0) / pair[1].group)
     lines = []
     if trace.activation_share is not None:
         share, low, high = map(percent, (trace.activation_share, trace.low, trace.high))
@@ -51,13 +57,13 @@ def _sites(result: Result, trace: Trace) -> Section:
             f"these sites take {share} of run time ({low} to {high}), the most that a rewrite could save"
         )
     header = ("site", "rel L2 alone", "input range", "local error", "rel L2 after")
-    return Section("Trace", lines, header, [(name, *_figures(each)) for name, each in traced])
+    return Section("Trace", lines, header, [(name, *_figures(each)) for name, each in ranked_sites(result)])
 
 
 def _figures(trace: SiteTrace) -> tuple[str, ...]:
     seen = "-" if trace.low is None else f"{number(trace.low)} to {number(trace.high)}"
-    return _alone(trace.alone, trace.group), seen, number(trace.local_error), number(trace.rel_l2)
+    return alone_in_words(trace.alone, trace.group), seen, number(trace.local_error), number(trace.rel_l2)
 
 
-def _alone(rel_l2: float | None, group: int) -> str:
+def alone_in_words(rel_l2: float | None, group: int) -> str:
     return number(rel_l2) + (f" (group of {group})" if group > 1 else "")

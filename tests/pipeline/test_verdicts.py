@@ -132,13 +132,14 @@ def test_random_ops_draw_alike_and_the_saved_file_has_no_seed():
     ("options", "most"), [({}, 1), ({"latency": True, "auto": True, "time_budget": 1}, 2)]
 )
 def test_a_run_holds_one_model_at_a_time_and_two_to_time_them(options, most, shared_worker, monkeypatch):
-    held, call = [], shared_worker.call
+    worker = shared_worker()
+    held, call = [], worker.call
 
     def counting(*arguments, **keywords):
-        held.append(len(shared_worker.loaded))
+        held.append(len(worker.loaded))
         return call(*arguments, **keywords)
 
-    monkeypatch.setattr(shared_worker, "call", counting)
+    monkeypatch.setattr(worker, "call", counting)
     assert measured(TRANSFORMER, gelu="tanh", dry_run=True, **options).drift.fused_back
     assert max(held) == most
 

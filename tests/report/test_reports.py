@@ -1,3 +1,4 @@
+import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -82,20 +83,40 @@ def test_reports_are_written_whatever_the_verdict_with_a_junit_case_for_each_che
 
 
 def test_the_html_report_has_its_plots_and_needs_no_network():
-    cli(TRANSFORMER, "--gelu=sigmoid", "--dry-run", "--trace", "--auto", "--time-budget=0.1", "--html=r.html")
+    cli(TRANSFORMER, "--gelu=sigmoid", "--dry-run", "--trace", "--html=r.html")
     page = Page(read("r.html"))
     assert all(
         title in page.text
         for title in (
-            "Candidates",
             "Error of tanh gelu to sigmoid",
             "observed inputs",
-            "Drift after each site",
+            "Drift by site",
         )
     )
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 2
     assert not {"src", "href"} & page.attributes
     assert not re.search(r"url\(|https?:|\bnan\b", read("r.html"))
+
+
+def test_the_html_report_ranks_sites_by_name_and_leaves_out_the_unchanged():
+    nodes = (
+        "[slight] a = com.microsoft.Gelu(x) b = Mul(a, 0.01) [grave] c = com.microsoft.Gelu(x) "
+        "[idle] d = Relu(x) y = Sum(b, c, d)"
+    )
+    cli(build(nodes), "--gelu=sigmoid", "--set=relu=op", "--trace", "--no-latency", "--html=r.html")
+    chart = read("r.html").split("Drift by site")[1].split("</figure>")[0]
+    assert re.findall(r"<td>(\w+)</td>", chart) == ["grave", "slight"]
+    assert re.findall(r"width: ([\d.]+)%", chart)[::2] == ["100.0", "1.0"]
+    assert "Culprit: grave" in read("r.html")
+    assert "idle" not in read("r.html")
+
+
+def test_the_html_report_names_each_candidate():
+    cli(build("y = HardSwish(x)"), "--auto", "--time-budget=1", "--html=r.html", "--json=r.json")
+    chart = read("r.html").split("Candidates")[1].split("</figure>")[0]
+    labels = [each["label"] for each in json.loads(read("r.json"))["search"]["candidates"]]
+    assert len(labels) > 1
+    assert sorted(re.findall(r"<td>([^<]+)</td>", chart)) == sorted(labels)
 
 
 def test_the_terminal_report_fits_one_screen_however_large_the_model():
