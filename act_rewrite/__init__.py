@@ -5,6 +5,8 @@
 The names in `__all__` are the public API. onnx is imported by the first call, not by this module.
 """
 
+from collections.abc import Iterable
+from os import PathLike
 from pathlib import Path
 
 from act_rewrite.errors import ActRewriteError, FileError, UsageError
@@ -27,13 +29,17 @@ __all__ = [
 ]
 
 
-def rewrite(model: AnyPath, options: Options | None = None, *, progress: Progress = silent) -> Result:
+def rewrite(
+    model: AnyPath | Iterable[AnyPath], options: Options | None = None, *, progress: Progress = silent
+) -> Result:
     """Rewrite a model, measure it against the original, and save it if the gate passes.
 
+    A folder, or several models, are rewritten and saved as one.
     A failed gate is a verdict, not an exception. Wrong options raise UsageError, and a file that
     cannot be read or written raises FileError.
     """
-    return start.rewrite(Path(model), options or Options(), progress, Footprint())
+    models = [model] if isinstance(model, str | PathLike) else model
+    return start.rewrite([*map(Path, models)], options or Options(), progress, Footprint())
 
 
 def inspect(model: AnyPath, options: CompareOptions | None = None) -> Result:
@@ -44,5 +50,5 @@ def inspect(model: AnyPath, options: CompareOptions | None = None) -> Result:
 def compare(
     reference: AnyPath, other: AnyPath, options: CompareOptions | None = None, *, progress: Progress = silent
 ) -> Result:
-    """Measure and gate the drift and latency of `other` against `reference`."""
+    """Measure and gate the drift and latency of `other` against `reference`. Both may be folders."""
     return start.compare(Path(reference), Path(other), options or CompareOptions(), progress, Footprint())

@@ -19,6 +19,14 @@ class FileError(ActRewriteError):
     exit_code = 3
 
 
+class UserCodeError(FileError):
+    """A Python file that the user named has raised."""
+
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
+
 class CannotMeasure(Exception):
     """There will be no verdict on the numbers. A caller meets it as an inconclusive check."""
 

@@ -5,7 +5,7 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +68,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
             keep_mode(target, unfinished)
             unfinished.replace(target)
+
+
+def visible_files(folder: Path, leaving_out: Callable[[Path], bool] = lambda _: False) -> list[Path]:
+    """At any depth and behind links. Hidden files and folders are those of other tools, and are left out."""
+    found, seen, waiting = list[Path](), set[str](), [folder]
+    try:
+        while waiting:
+            if (real := os.path.realpath(current := waiting.pop(0))) in seen:
+                continue
+            seen.add(real)
+            for each in sorted(current.iterdir()):
+                if not (each.name.startswith(".") or each.name == "__MACOSX" or leaving_out(each)):
+                    (waiting if each.is_dir() else found).append(each)
+    except OSError as error:
+        raise FileError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return found
+
+
+def in_counting_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), path.as_posix())
 
 
 def keep_mode(old: Path, new: Path) -> None:

@@ -1,12 +1,19 @@
-"""Look up names that people type."""
+"""Look up names that people type, and read the hints in those of a model."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from act_rewrite.errors import UsageError
 
 _MOST_LISTED = 16
+_CACHE = re.compile(r"(?<![a-z])(presents?|past|cache)(?![a-z])", re.IGNORECASE)
+_CLASSES = re.compile("logit|prob|score|class|label|pred", re.IGNORECASE)
+
+_Value = TypeVar("_Value")
 
 
 def fold(name: str) -> str:
@@ -31,6 +38,29 @@ def unknown(typed: str, choices: Iterable[str], what: str) -> UsageError:
     if 0 < len(by_folded) <= _MOST_LISTED:
         message += f" Choose from: {', '.join(by_folded.values())}."
     return UsageError(message)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A name always matches itself, even when it has brackets."""
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def key_for(name: str, settings: Mapping[str | None, object]) -> str | None:
+    """Of the keys that cover a name: itself, or else the longest glob. None stands for all other names."""
+    globs = (key for key in settings if key is not None and matches(name, key))
+    return max(globs, key=lambda key: (key == name, len(key)), default=None)
+
+
+def setting_for(name: str, settings: Mapping[str | None, _Value]) -> _Value | None:
+    return settings.get(key_for(name, settings))
+
+
+def is_cache(name: str) -> bool:
+    return bool(_CACHE.search(name))
+
+
+def names_classes(name: str) -> bool:
+    return bool(_CLASSES.search(name))
 
 
 class Distinct:

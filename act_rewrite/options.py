@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 from act_rewrite.errors import UsageError
 from act_rewrite.names import choose, fold
@@ -14,8 +14,12 @@ from act_rewrite.names import choose, fold
 AnyPath: TypeAlias = str | PathLike[str]
 
 Limit: TypeAlias = float | Mapping[str | None, float] | None
-"""One number for every output, or a number by output name, with the key None for all the others."""
+"""One number for every output, or a number by output name or glob, with the key None for all the others."""
 
+Score: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
+"""Of a model's outputs and a sample. Higher is better."""
+
+_Kind = TypeVar("_Kind", bound="CompareOptions")
 _Number = TypeVar("_Number", int, float)
 
 DEVICES = ("auto", "cpu", "gpu", "cuda", "webgpu")
@@ -59,18 +63,27 @@ class Selection:
     fit_float16: bool = False
     unfuse: Sequence[str] = ()
 
+    is_for_one_of_several: ClassVar[bool] = False
+    """Whether a named activation or site may be in another model instead."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
     """Which inputs the models run on."""
 
-    inputs: AnyPath | None = None
+    inputs: AnyPath | Iterable[Mapping[str, Any]] | None = None
+    tokenizer: AnyPath | None = None
+    preprocessor: AnyPath | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     samples: int | None = None
     seed: int = 0
     save_inputs: AnyPath | None = None
+
+    @property
+    def inputs_path(self) -> Path | None:
+        return Path(self.inputs) if isinstance(self.inputs, str | PathLike) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,20 +123,35 @@ class Limits:
     max_rel_l2: Limit = None
     min_cosine: Limit = None
     min_top1: Limit = None
+    max_kl: Limit = None
+    min_recall: Limit = None
+    max_score_drop: Limit = None
+    score: AnyPath | Score | None = None
     max_slowdown: float | None = None
     max_size_change: float | None = None
     per_sample: bool = False
     class_axis: int | Mapping[str | None, int] | None = None
 
     def drift_limits(self) -> dict[str, Mapping[str | None, float]]:
-        """The drift limits that are set, by option name and then by output."""
+        """The limits on outputs that are set, by option name and then by output."""
         given = {
             "max-abs": self.max_abs,
             "max-rel-l2": self.max_rel_l2,
             "min-cosine": self.min_cosine,
             "min-top1": self.min_top1,
+            "max-kl": self.max_kl,
+            "min-recall": self.min_recall,
+            "max-score-drop": self.max_score_drop,
         }
         return {name: by_output for name, limit in given.items() if (by_output := _by_output(limit))}
+
+    @property
+    def has_task_limits(self) -> bool:
+        return self.drift_limits() != self.without_tasks().drift_limits()
+
+    def without_tasks(self) -> Self:
+        """For a look at one sample or one part, of which a task's figures say nothing."""
+        return replace(self, max_kl=None, min_recall=None, max_score_drop=None, score=None)
 
     def class_axes(self) -> Mapping[str | None, int]:
         return _by_output(self.class_axis)
@@ -162,6 +190,10 @@ class CompareOptions(InputOptions, RunOptions, TargetOptions, Limits):
         _require(
             self.inputs is None or not (self.dims or self.shapes or self.ranges),
             "--dim, --shape and --range describe generated inputs, so they cannot go with --inputs.",
+        )
+        _require(
+            self.inputs is not None or (self.tokenizer is None and self.preprocessor is None),
+            "--tokenizer and --preprocessor prepare the text or the images of --inputs, which is not given.",
         )
         for name, by_output in self.drift_limits().items():
             for limit in by_output.values():
@@ -202,6 +234,12 @@ class Options(Selection, CompareOptions):
     @property
     def output_is_a_folder(self) -> bool:
         return self.output is not None and os.fspath(self.output).endswith(("/", os.sep))
+
+
+def recast(options: CompareOptions, kind: type[_Kind], **changes: Any) -> _Kind:
+    """As an instance of a class that has no field which they lack."""
+    values: dict[str, Any] = {each.name: getattr(options, each.name) for each in fields(kind)}
+    return kind(**values | changes)
 
 
 def _by_output(setting: _Number | Mapping[str | None, _Number] | None) -> Mapping[str | None, _Number]:

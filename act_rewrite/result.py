@@ -186,12 +186,36 @@ class InputReport:
     """For an input whose shape varies, the least and the greatest size of each axis."""
     own_cache: bool = False
     """Whether a generated key-value cache comes from the model's own first step."""
+    encoder: str | None = None
+    """The model whose outputs are among them."""
 
 
 @dataclass(frozen=True)
 class Worst:
     sample: int
     value: float
+    name: str | None = field(default=None, compare=False)
+    """Its line or its file, if it has one."""
+
+    @property
+    def place(self) -> str:
+        return self.name or f"sample {self.sample}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFigure:
+    """A mean over the rows of all samples, with padding left out."""
+
+    value: float
+    samples: int
+    worst: Sequence[Worst]
+    original: float | None = None
+    rewritten: float | None = None
+    better: int | None = None
+    worse: int | None = None
+    """These four are of a score, whose `value` is the fall."""
+    chance: float | None = None
+    """If the score is the accuracy, that of a guess."""
 
 
 @dataclass(frozen=True)
@@ -236,6 +260,13 @@ class OutputDrift:
     rows: Rows | None = None
     worst: Mapping[str, Worst] = field(default_factory=dict)
     """The worst sample by `rel_l2`, `cosine`, `top1` and `departure`."""
+    task: Mapping[str, TaskFigure] = field(default_factory=dict)
+    """`kl`, `recall` and `score_drop`, where they were measured."""
+    padded: int = 0
+    """Values at padded positions. They count in the figures only where there is an `unpadded`."""
+    unpadded: "OutputDrift | None" = None
+    same_inputs: "OutputDrift | None" = None
+    """Where the figures include an encoder's drift, those of this model alone."""
 
     @property
     def departure(self) -> float:
@@ -391,6 +422,8 @@ class Result:
     curves: Sequence[Curve] = ()
     needs_onnxruntime: str | None = None
     """The oldest release that loads the fused ops which were written, if a supported one does not."""
+    models: Sequence["Result"] = ()
+    """In a run over several models, each one's report."""
 
     @property
     def exit_code(self) -> int:

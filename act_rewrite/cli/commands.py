@@ -15,7 +15,7 @@ from act_rewrite.cli import config, flags, values
 from act_rewrite.cli.delivery import Delivery, write_text
 from act_rewrite.cli.progress import showing_progress
 from act_rewrite.cli.streams import say, standard_streams, writing_to
-from act_rewrite.errors import ActRewriteError, FileError
+from act_rewrite.errors import ActRewriteError, FileError, UserCodeError
 from act_rewrite.names import unknown
 from act_rewrite.options import CompareOptions, Options
 from act_rewrite.pipeline import start
@@ -23,11 +23,11 @@ from act_rewrite.report.text import printable
 
 _EXAMPLES = """\b
 Examples:
-  act-rewrite model.onnx                    lower contrib activations exactly
-  act-rewrite model.onnx --gelu=tanh --max-rel-l2 2e-3 --inputs real.npz
+  act-rewrite model.onnx --gelu=tanh --max-rel-l2 2e-3
   act-rewrite model.onnx --target tract     rewrite for that runtime, and check it there
-  act-rewrite model.onnx --avoid Erf,HardSwish -o for-npu.onnx
+  act-rewrite model.onnx --avoid contrib    standard ops only
   act-rewrite model.onnx --auto             keep whatever is faster
+  act-rewrite export/ -o deploy/ --gelu=tanh --inputs texts.txt --max-kl 1e-4
   act-rewrite compare old.onnx new.onnx --device gpu --max-slowdown 1.05
 
 \b
@@ -73,6 +73,8 @@ class _Main(click.Group):
         try:
             return super().invoke(ctx)
         except ActRewriteError as error:
+            for line in error.traceback.splitlines() if isinstance(error, UserCodeError) else ():
+                say(printable(line))
             say(f"Error: {printable(str(error))}")
             ctx.exit(error.exit_code)
         except MemoryError:
@@ -103,19 +105,19 @@ class _Main(click.Group):
 )
 @click.version_option(package_name="act-rewrite")
 def main() -> None:
-    """Rewrite the activations of an ONNX model, save it, and gate its drift and latency."""
+    """Rewrite an ONNX model for the runtime that it is meant for, and gate its drift and latency."""
 
 
 @main.command(cls=_Command, groups=flags.REWRITE, epilog=_EXAMPLES)
-@click.argument("model", type=flags.PATH)
+@click.argument("models", type=flags.PATH, nargs=-1, required=True, metavar="MODEL...")
 @click.pass_context
-def rewrite(context: click.Context, /, model: Path, **_: Any) -> None:
-    """Rewrite, save, measure and gate. The default command."""
+def rewrite(context: click.Context, /, models: Sequence[Path], **_: Any) -> None:
+    """Rewrite, save, measure and gate a model, some, or a folder. The default command."""
     settings = config.gather(context)
     delivery = Delivery.taken_from(settings)
     options = Options(**settings)
     with showing_progress(delivery.quiet) as progress:
-        result = start.rewrite(model, options, progress, delivery.footprint + config.footprint(context))
+        result = start.rewrite(models, options, progress, delivery.footprint + config.footprint(context))
     delivery.deliver(result)
     context.exit(result.exit_code)
 
@@ -139,7 +141,7 @@ def inspect(context: click.Context, /, model: Path, **_: Any) -> None:
 @click.argument("b", type=flags.PATH)
 @click.pass_context
 def compare(context: click.Context, /, a: Path, b: Path, **_: Any) -> None:
-    """Measure and gate any model B against a model A."""
+    """Measure and gate any model B against a model A, or two folders."""
     settings = config.gather(context)
     delivery = Delivery.taken_from(settings)
     options = CompareOptions(**settings)

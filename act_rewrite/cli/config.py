@@ -29,9 +29,7 @@ _KEYS = {
 # A flag also wins over the keys that it could not be combined with.
 _DISPLACES = {
     "inputs": ("dims", "shapes", "ranges"),
-    "dims": ("inputs",),
-    "shapes": ("inputs",),
-    "ranges": ("inputs",),
+    **dict.fromkeys(("dims", "shapes", "ranges"), ("inputs", "tokenizer", "preprocessor")),
     "device": ("provider", "provider_options"),
     "provider": ("device",),
     "quiet": ("verbose",),
@@ -75,7 +73,19 @@ def gather(context: click.Context) -> Settings:
         for displaced in (_DISPLACES if value else _DISPLACES_WHEN_OFF).get(name, ()):
             stored.pop(displaced, None)
         stored[name] = stored.get(name, {}) | value if isinstance(value, dict) else value
+    if context.params["config"] is None and stored.get("verify", True):
+        _refuse_code({name: value for name, value in stored.items() if name not in typed}, context)
     return stored
+
+
+def _refuse_code(settings: Settings, context: click.Context) -> None:
+    """Being in somebody's folder must not run their code."""
+    for key in ("inputs", "score"):
+        if key in settings and (key == "score" or settings[key].suffix.lower() == ".py"):
+            raise UsageError(
+                f"{_file(context)} names {settings[key]}, and a file that was merely found may not run "
+                f"Python. Pass --config {_file(context)}, or --{key} {settings[key]}."
+            )
 
 
 def footprint(context: click.Context) -> Footprint:

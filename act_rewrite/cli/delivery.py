@@ -35,6 +35,10 @@ _NEVER_QUIET = {
     "target-not-run",
     "fixed-sizes",
     "emulator",
+    "padding",
+    "labels",
+    "preprocessor",
+    "no-encoder",
 }
 
 
@@ -65,9 +69,11 @@ class Delivery:
             if self.quiet:
                 for message in summary.failures:
                     say(f"{summary.verdict}: {message}")
-                for warning in result.warnings:
-                    if warning.code in _NEVER_QUIET:
-                        say(f"Warning: {printable(warning.message)}")
+                for each in (result, *result.models):
+                    where = "" if each is result else f"{each.model}: "
+                    for warning in each.warnings:
+                        if warning.code in _NEVER_QUIET:
+                            say(f"Warning: {printable(where + warning.message)}")
             else:
                 from act_rewrite.report.terminal import console_for, print_summary
 

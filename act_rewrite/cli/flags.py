@@ -101,7 +101,8 @@ TARGET = [
 OUTPUT = [
     _flag(
         "-o --output",
-        "Where to save the model: a file, or a folder if it ends in /. [default: MODEL.rewritten.onnx]",
+        "Where to save: a file, or a folder if it ends in / or there are several models. "
+        "[default: MODEL.rewritten.onnx]",
         type=click.Path(readable=False),
         metavar="PATH",
     ),
@@ -111,8 +112,11 @@ OUTPUT = [
 INPUTS = [
     _path(
         "--inputs",
-        "Samples: .npz, .npy, .json, or a folder of them or of test_data_set_N. [default: generated]",
+        "Your samples: .txt, .jsonl, a folder of images, arrays (.npz, .npy, .json, or a folder of them), "
+        "or FILE.py with samples(). [default: generated]",
     ),
+    _path("--tokenizer", "The tokenizer.json for text. [default: beside the model, or one folder up]"),
+    _path("--preprocessor", "The preprocessor_config.json for images. [default: likewise]"),
     _flag("--dim dims", "The size of a named dimension.", type=Assignment("NAME=N", int)),
     _flag("--shape shapes", "The shape of an input.", type=Assignment("INPUT=1x3x224x224", values.shape)),
     _flag(
@@ -163,6 +167,10 @@ GATE = [
     _limit("--max-rel-l2", "Fail if relative L2 drift is larger."),
     _limit("--min-cosine", "Fail if cosine similarity is smaller."),
     _limit("--min-top1", "Fail if top-1 agreement, from 0 to 1, is smaller."),
+    _limit("--max-kl", "Fail if the mean KL divergence of the softmax is larger."),
+    _limit("--min-recall", "Fail if embeddings keep a smaller share of their ten nearest neighbours."),
+    _limit("--max-score-drop", "Fail if accuracy on the labels, or the mean --score, falls by more."),
+    _flag("--score", "A file with score(outputs, sample). Higher is better.", type=PATH, metavar="FILE.py"),
     _flag(
         "--max-slowdown",
         "Fail if latency is surely above RATIO times the original.",
@@ -178,7 +186,7 @@ GATE = [
     _switch("--per-sample", "Hold each sample to the drift limits, and not only all together."),
     _flag(
         "--class-axis",
-        "The axis of top-1. [default: the last; for images, the worse of that and 1]",
+        "The axis of classes. [default: the last; for images, the worse of that and 1]",
         type=Assignment("[OUTPUT=]N", int, needs_name=False),
     ),
 ]

@@ -82,7 +82,7 @@ def _check_output(output: OutputDrift, check: SelfCheck) -> Check:
     if explains(check, output):
         return Check("self-check", name, "pass", f"{stated}, which is near the model's noise floor.")
 
-    message = f"{stated}, most on sample {output.worst['departure'].sample}. "
+    message = f"{stated}, most on {output.worst['departure'].place}. "
     if check.target:
         message += (
             f"With no limit, that is past rounding for {check.target}, which is {check.allowance(output):g}."

@@ -1,29 +1,69 @@
 """Find samples on which a reference runs: the user's, or else the first guess that works."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from act_rewrite.errors import CannotMeasure
+from act_rewrite.measure.decoding import (
+    Loadable,
+    decoder_samples,
+    encoder_beside,
+    is_a_decoder,
+    passages,
+    starter_beside,
+)
 from act_rewrite.measure.inputs.drawing import Drawer
-from act_rewrite.measure.inputs.files import read_samples
 from act_rewrite.measure.inputs.generate import Generator, Recipe
-from act_rewrite.measure.inputs.spec import inputs_of
+from act_rewrite.measure.inputs.reading import Reader, kind_of
+from act_rewrite.measure.inputs.samples import Samples
+from act_rewrite.measure.inputs.spec import Sample
 from act_rewrite.measure.reference import DoesNotRun, Reference, record
 from act_rewrite.measure.runner import Runner
+from act_rewrite.measure.user_code import function_in
 from act_rewrite.model.model import Model
-from act_rewrite.options import InputOptions
-from act_rewrite.runtimes.protocol import Refused
+from act_rewrite.model.reader import read_model
+from act_rewrite.options import CompareOptions
+from act_rewrite.runtimes.protocol import Refused, Values
 
 _GUESSING_SECONDS = 60
 
 
 def establish(
-    runner: Runner, model: Model, options: InputOptions, label: str, *, padded: bool = False
+    runner: Runner, model: Model, options: CompareOptions, label: str, *, padded: bool = False
 ) -> Reference:
-    if options.inputs is not None:
-        samples = read_samples(Path(options.inputs), inputs_of(model.proto.graph), options.samples)
-        return record(runner, model, samples, label)
+    score = options.score
+    if not (score is None or callable(score)):
+        score = function_in(Path(score), "score")
+    if options.inputs is None:
+        reference = _on_generated_inputs(runner, model, options, label, padded)
+    else:
+        reference = record(runner, model, _given(runner, model, options, label), label)
+    return replace(reference, samples=replace(reference.samples, score=score))
 
+
+def _given(runner: Runner, model: Model, options: CompareOptions, label: str) -> Samples:
+    if isinstance(options.inputs, Samples):
+        return options.inputs
+    is_for_an_encoder = kind_of(options.inputs_path, model) in ("text", "images")
+    if is_for_an_encoder and is_a_decoder(model) and (path := encoder_beside(model.path)):
+        encoder = establish(runner, read_model(path), options, "encoder")
+        first = model if starter_beside(model.path) == model.path else read_model(starter_beside(model.path))
+        starter = Loadable(runner, first, label)
+        return decoder_samples(passages(encoder, None, starter), model, (starter, starter))
+
+    def run(sample: Sample) -> Values:
+        return runner.run(runner.open(model, label), sample)
+
+    try:
+        return Reader(model, options, run).samples(runner.progress)
+    except Refused as refusal:
+        raise DoesNotRun(label, "a text", refusal) from refusal
+
+
+def _on_generated_inputs(
+    runner: Runner, model: Model, options: CompareOptions, label: str, padded: bool
+) -> Reference:
     generator = Generator(model, options, padded=padded)
     recipes = generator.recipes()
     drawer = Drawer(runner, model, generator, label)

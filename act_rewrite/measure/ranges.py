@@ -66,4 +66,4 @@ def narrowed(model: Model, places: Collection[Place], *, rounded: bool) -> Model
 def drift_of(reference: Reference, model: Model) -> Sequence[OutputDrift]:
     """As it is written, on the CPU."""
     with reference.runner.unoptimised(on_the_cpu=True) as runner:
-        return try_model(reference, runner, model, "narrowed", {}).outputs
+        return try_model(reference, runner, model, "narrowed").outputs

@@ -1,17 +1,18 @@
 """Record what a reference model gives on some samples, and hold other models to that."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from act_rewrite.errors import CannotMeasure
-from act_rewrite.measure.drift.comparison import Comparison
-from act_rewrite.measure.drift.layout import layouts_of, named_sizes
 from act_rewrite.measure.inputs.feeds import Feeder, renaming
+from act_rewrite.measure.inputs.record import Record
 from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.latency import Race
+from act_rewrite.measure.ledger import Ledger
 from act_rewrite.measure.runner import Runner, Session
 from act_rewrite.measure.spool import Spool
 from act_rewrite.model.model import Model
+from act_rewrite.options import Limits
 from act_rewrite.result import OutputDrift
 from act_rewrite.runtimes.protocol import CPU, Placement, Refused, Values
 
@@ -21,8 +22,8 @@ _LARGE_OUTPUTS = 1 << 26
 class DoesNotRun(CannotMeasure):
     """A model refuses a sample, which other samples may cure."""
 
-    def __init__(self, label: str, number: int, refusal: Refused) -> None:
-        message = f"The {label} model does not run on sample {number}: {refusal}. Check or pass --inputs."
+    def __init__(self, label: str, place: str, refusal: Refused) -> None:
+        message = f"The {label} model does not run on {place}: {refusal}. Check or pass --inputs."
         super().__init__("run", message)
         self.refusal = refusal
 
@@ -40,7 +41,7 @@ class Run:
 @dataclass(frozen=True, eq=False)
 class Reference(Run):
     samples: Samples
-    outputs: Spool
+    outputs: Spool[Values]
 
     def on(self, samples: Samples) -> "Reference":
         return self if samples is self.samples else record(self.runner, self.model, samples, self.label)
@@ -55,7 +56,10 @@ class Trial(Run):
 
 def record(runner: Runner, model: Model, samples: Samples, label: str) -> Reference:
     session, count = runner.open(model, label), len(samples)
-    outputs = Spool(run_sample(runner, session, samples[n], n, count) for n in range(count))
+    outputs = Spool(
+        run_sample(runner, session, each.feed, number, count, each.name)
+        for number, each in enumerate(samples.records)
+    )
     placement = runner.placement(session)
     if outputs.bytes_each > _LARGE_OUTPUTS:
         runner.close(session)  # it would hold on to the memory of its outputs while others are compared
@@ -63,17 +67,29 @@ def record(runner: Runner, model: Model, samples: Samples, label: str) -> Refere
 
 
 def try_model(
-    reference: Reference, runner: Runner, model: Model, label: str, class_axes: Mapping[str | None, int]
+    reference: Reference, runner: Runner, model: Model, label: str, limits: Limits | None = None
 ) -> Trial:
-    """`runner` need not be the reference's."""
+    """`runner` need not be the reference's.
+
+    With `limits` the trial is the gate's: it has the figures that they need, and an encoder's drift counts.
+    """
     feed, samples = Feeder(reference.model, model), reference.samples
-    comparison = Comparison(layouts_of(reference.model, class_axes))
     session = runner.open(model, label)
-    for number, sample in enumerate(samples):
-        actual = run_sample(runner, session, feed(sample), number, len(samples))
-        actual = as_the_reference_names_them(reference, model, actual)
-        comparison.add(reference.outputs[number], actual, named_sizes(reference.model, sample))
-        del actual  # before the next arrives
+    ledger = Ledger(reference.model, samples, limits or Limits())
+    is_chained = limits is not None and samples.encoder and any(each.downstream for each in samples.records)
+    alone = Ledger(reference.model, samples, limits.without_tasks()) if limits and is_chained else None
+
+    def enter(into: Ledger, number: int, entry: Record, sample: Values) -> None:
+        actual = run_sample(runner, session, feed(sample), number, len(samples), entry.name)
+        into.add(entry, reference.outputs[number], as_the_reference_names_them(reference, model, actual))
+
+    for number, each in enumerate(samples.records):
+        enter(ledger, number, each, each.feed | each.downstream if alone else each.feed)
+        if alone:
+            enter(alone, number, each, each.feed)
+    outputs = ledger.result()
+    if alone:
+        outputs = [replace(each, same_inputs=own) for each, own in zip(outputs, alone.result(), strict=True)]
 
     placement, provider = runner.placement(session), runner.device.provider
     if provider != CPU and placement.kernels and all(each.provider != provider for each in placement.kernels):
@@ -81,7 +97,7 @@ def try_model(
         raise CannotMeasure("device", f"No node of the {label} model ran on {provider}.{advice}")
     ours = {each.name for each in reference.model.proto.graph.output}
     extra = [name for name, our_name in _our_names(reference, model).items() if our_name not in ours]
-    return Trial(runner, model, label, placement, comparison.result(), extra)
+    return Trial(runner, model, label, placement, outputs, extra)
 
 
 def as_the_reference_names_them(reference: Reference, model: Model, outputs: Values) -> Values:
@@ -106,9 +122,11 @@ def race(reference: Reference, first: Run, second: Run) -> Race:
     return Race(timers[0], timers[1])
 
 
-def run_sample(runner: Runner, session: Session, sample: Values, number: int, count: int) -> Values:
+def run_sample(
+    runner: Runner, session: Session, sample: Values, number: int, count: int, name: str | None = None
+) -> Values:
     runner.progress(f"Running the {session.label} model", number, count)
     try:
         return runner.run(session, sample)
     except Refused as refusal:
-        raise DoesNotRun(session.label, number, refusal) from refusal
+        raise DoesNotRun(session.label, name or f"sample {number}", refusal) from refusal

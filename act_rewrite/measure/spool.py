@@ -5,41 +5,61 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, Generic, TypeVar
 
-from act_rewrite.errors import CannotMeasure
-from act_rewrite.runtimes.protocol import Values
+from act_rewrite.errors import CannotMeasure, FileError
+
+_Item = TypeVar("_Item")
 
 
-class Spool:
+class Spool(Generic[_Item]):
     """Its file has no name, so that nothing is left of it however the process ends."""
 
-    def __init__(self, items: Iterable[Values]) -> None:
+    def __init__(self, items: Iterable[_Item] = ()) -> None:
         with needing_room():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
         self._offsets: list[int] = []
         for item in items:
+            self.append(item)
+            del item  # before the next is made
+
+    def append(self, item: _Item) -> None:
+        try:
             with needing_room():
-                self._offsets.append(self._file.tell())
+                self._offsets.append(self._file.seek(0, 2))
                 pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
                 self._file.flush()
-            del item  # before the next is made
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise FileError(f"A sample holds something that cannot be kept on disk: {error}.") from error
 
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def __getitem__(self, number: int) -> Values:
+    def __getitem__(self, number: int) -> _Item:
         self._file.seek(self._offsets[number])
-        item: Values = pickle.load(self._file)
+        item: _Item = pickle.load(self._file)
         return item
 
-    def __iter__(self) -> Iterator[Values]:
+    def __iter__(self) -> Iterator[_Item]:
         return (self[number] for number in range(len(self)))
 
     @property
     def bytes_each(self) -> int:
         return self._file.seek(0, 2) // len(self)
+
+
+class Replay(Generic[_Item]):
+    """An iterator's items as often as they are wanted. No more are drawn than somebody asks for."""
+
+    def __init__(self, source: Iterator[_Item]) -> None:
+        self._source, self._drawn = source, Spool[_Item]()
+
+    def __iter__(self) -> Iterator[_Item]:
+        yield from self._drawn
+        for item in self._source:
+            self._drawn.append(item)
+            yield item
 
 
 @contextmanager

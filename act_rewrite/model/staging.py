@@ -51,39 +51,43 @@ def folder_made(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(model: Model, output: Path, progress: Progress) -> Iterator[Path]:
-    """Write `model` under its final name in a hidden folder beside `output`, and remove that folder after.
-
-    The folder is locked while it is in use, so one that is not locked was left by a killed run.
-    """
+    """Write `model` under its final name in a hidden folder beside `output`."""
     target = _target(output)
-    with ExitStack() as stack:
+    with staging_folder(target.parent, output) as folder:
         with writing(output):
-            with _locked(target.parent):
-                _sweep(target.parent)
-                folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=target.parent))
-                stack.callback(shutil.rmtree, folder, ignore_errors=True)
-                stack.enter_context(_locked(folder))
             write_model(model, folder / target.name, progress)
         yield folder / target.name
+
+
+@contextmanager
+def staging_folder(parent: Path, output: Path) -> Iterator[Path]:
+    """It is locked until it is removed, so one that is not locked was left by a killed run."""
+    with ExitStack() as stack:
+        with writing(output), locked(parent):
+            _sweep(parent)
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(locked(folder))
+        yield folder
 
 
 def publish(staged: Path, output: Path) -> None:
     """Move a staged model into place. The old model goes first, so that it never meets the new weights."""
     target = _target(output)
-    with writing(output), _locked(target.parent) as folder:
+    with writing(output), locked(target.parent) as folder:
         keep_mode(target, staged)
         if (data := data_path(staged)).exists():
             keep_mode(data_path(target) if data_path(target).exists() else target, data)
             target.unlink(missing_ok=True)
-            _sync(folder)
+            sync(folder)
             data.replace(data_path(target))
-            _sync(folder)
+            sync(folder)
             if not os.path.lexists(beside_link := output.with_name(data.name)):
                 beside_link.symlink_to(
                     data_path(target)
                 )  # runtimes look for weights beside the path they are given
         staged.replace(target)
-        _sync(folder)
+        sync(folder)
 
 
 def _target(output: Path) -> Path:
@@ -93,13 +97,13 @@ def _target(output: Path) -> Path:
 
 def _sweep(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError), _locked(folder, wait=False) as lock:
+        with suppress(OSError), locked(folder, wait=False) as lock:
             if lock is not None:
                 shutil.rmtree(folder)
 
 
 @contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[int | None]:
+def locked(folder: Path, wait: bool = True) -> Iterator[int | None]:
     """Lock a folder and give its descriptor, or None where folders have no locks (Windows, some mounts)."""
     if sys.platform == "win32":
         yield None
@@ -118,6 +122,6 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[int | None]:
         os.close(descriptor)
 
 
-def _sync(folder: int | None) -> None:
+def sync(folder: int | None) -> None:
     if folder is not None:
         os.fsync(folder)

@@ -25,12 +25,19 @@ def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def write_model(model: Model, path: Path, progress: Progress = silent, *, durable: bool = True) -> None:
+def write_model(
+    model: Model,
+    path: Path,
+    progress: Progress = silent,
+    *,
+    durable: bool = True,
+    data_name: str | None = None,
+) -> None:
     """Write `model` to disk, self-contained. Weights stay embedded or external, as they were."""
     if model.has_external_data:
-        model = model.copy()
-        if data := _gather_external_data(model, data_path(path).name):
-            _write(data, data_path(path), progress, durable)
+        model, data_file = model.copy(), path.with_name(data_name) if data_name else data_path(path)
+        if data := _gather_external_data(model, data_file.name):
+            _write(data, data_file, progress, durable)
 
     graph = model.proto.SerializeToString(deterministic=True)
 

@@ -65,7 +65,7 @@ def _measure(
 ) -> Iterator[Finding]:
     reference = establish(runner, first, options, "first")
     yield from steps.describe_inputs(reference.samples, options)
-    trial = try_model(reference, runner, second, "second", options.class_axes())
+    trial = try_model(reference, runner, second, "second", options)
     yield from steps.describe_device(reference, trial)
     yield (drift := Drift(outputs=trial.outputs))
     yield from gate.judge(trial.outputs, options, rounding)

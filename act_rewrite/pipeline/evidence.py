@@ -73,7 +73,7 @@ class Evidence:
 
     @property
     def failures(self) -> list[Notice]:
-        return [Notice(check.code, check.message) for check in self.every(Check) if check.outcome != "pass"]
+        return gate.failures(self.every(Check))
 
     def result_fields(self) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.expr.tree import bare
 from act_rewrite.gate.limits import check_limits
 from act_rewrite.gate.rounding import check_rounding
+from act_rewrite.gate.tasks import check_tasks
 from act_rewrite.measure.reference import Reference, Trial, record, try_model
 from act_rewrite.model.opsets import count_ops
 from act_rewrite.options import Options
@@ -32,7 +33,7 @@ def look_behind_fusion(
     try:
         with reference.runner.unoptimised() as runner:
             plain = record(runner, reference.model, reference.samples, reference.label)
-            as_written = try_model(plain, runner, trial.model, trial.label, options.class_axes())
+            as_written = try_model(plain, runner, trial.model, trial.label, options)
             hides_a_lowering = any(bare(each.op) in rebuilt for each in survey.first_pass.lowered)
             faults = list(_faults(survey, plan, plain, as_written, options)) if hides_a_lowering else []
     except CannotMeasure:
@@ -78,6 +79,6 @@ def _rebuilt_kernels(survey: Survey, plan: Plan, reference: Reference, trial: Tr
 def _broken_limits(outputs: Sequence[OutputDrift], options: Options) -> set[str]:
     return {
         each.name
-        for each in check_limits(outputs, options)
+        for each in (*check_limits(outputs, options), *check_tasks(outputs, options))
         if isinstance(each, Check) and each.outcome == "fail"
     }

@@ -21,6 +21,6 @@ def at_one_opset(survey: Survey, reference: Reference, saved: Model) -> tuple[Re
     raised = lower(ours, Wishes(opset=theirs[0].opset)).after[0].model
     with reference.runner.unoptimised() as runner:  # since what is fused depends on the opset
         plain = record(runner, reference.model, reference.samples, reference.label)
-        outputs = try_model(plain, runner, raised, "raised original", {}).outputs
+        outputs = try_model(plain, runner, raised, "raised original").outputs
     moved = max((math.inf if each.mismatch else each.departure for each in outputs), default=0)
     return replace(reference, model=raised), saved, moved

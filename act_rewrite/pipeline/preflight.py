@@ -6,11 +6,11 @@ from pathlib import Path
 
 from act_rewrite.errors import UsageError
 from act_rewrite.files import Destination, Footprint
-from act_rewrite.measure.inputs.files import sample_files
+from act_rewrite.measure.inputs.reading import files_read
 from act_rewrite.measure.inputs.saving import SAMPLE_NAME, is_one_file
 from act_rewrite.model.model import Model
 from act_rewrite.model.types import shape_of
-from act_rewrite.names import unknown
+from act_rewrite.names import matches, unknown
 from act_rewrite.options import CompareOptions
 from act_rewrite.pipeline.tracing.device import repro_files
 from act_rewrite.targets import file_of
@@ -19,26 +19,28 @@ from act_rewrite.targets import file_of
 def preflight(models: Sequence[Model], options: CompareOptions, others: Footprint) -> None:
     """The first model is the reference. `others` is all that the run touches beside models and samples."""
     _check_outputs_named(models[0], options)
-    samples = [] if options.inputs is None else sample_files(Path(options.inputs))
     saved = [Destination("--save-inputs", each) for each in _saved_samples(options, others)]
     if options.save_repro is not None:
         saved += [Destination("--save-repro", each) for each in repro_files(Path(options.save_repro))]
-    reads = [
-        *(file for each in models for file in each.files),
-        *samples,
-        *filter(None, [file_of(options.target)]),
-    ]
-    (others + Footprint(reads, saved)).check()
+    (others + Footprint(list(reads_of(models, options)), saved)).check()
+
+
+def reads_of(models: Sequence[Model], options: CompareOptions) -> Iterator[Path]:
+    yield from (file for each in models for file in each.files)
+    yield from files_read(models[0], options)
+    yield from filter(None, [file_of(options.target)])
+    if not (options.score is None or callable(options.score)):
+        yield Path(options.score)
 
 
 def _check_outputs_named(model: Model, options: CompareOptions) -> None:
     shapes = {each.name: shape_of(each.type.tensor_type) for each in model.proto.graph.output}
     for by_output in (*options.drift_limits().values(), options.class_axes()):
         for name in by_output:
-            if name is not None and name not in shapes:
+            if name is not None and not any(matches(each, name) for each in shapes):
                 raise unknown(name, shapes, "output")
     for name, axis in options.class_axes().items():
-        named = [shape for output, shape in shapes.items() if name in (None, output)]
+        named = [shape for output, shape in shapes.items() if name is None or matches(output, name)]
         if all(shape is not None and not -len(shape) <= axis < len(shape) for shape in named):
             raise UsageError(f"--class-axis {axis} is not an axis of {repr(name) if name else 'any output'}.")
 
@@ -51,7 +53,7 @@ def _saved_samples(options: CompareOptions, others: Footprint) -> Iterator[Path]
         yield path
         return
     folder = os.path.realpath(path)
-    if options.inputs is not None and os.path.realpath(options.inputs) == folder:
+    if options.inputs_path and os.path.realpath(options.inputs_path) == folder:
         raise UsageError(f"--save-inputs {path} would overwrite the inputs. Choose another path.")
     to_come = (each.path for each in others.writes if os.path.realpath(each.path.parent) == folder)
     yield from (each for each in (*path.glob("*"), *to_come) if SAMPLE_NAME.fullmatch(each.name))

@@ -9,6 +9,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops, foreign_ops
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.walk import all_nodes, op_name
+from act_rewrite.names import matches
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.result import Check, Notice
 from act_rewrite.rewriter.account import all_outcomes
@@ -16,7 +17,7 @@ from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.lower import LeftOut, Lowered, Refused
 from act_rewrite.rewriter.plan import Plan, Rewritten, Skipped, form_name, ops_of
 from act_rewrite.rewriter.request import Request
-from act_rewrite.rewriter.selecting import Avoided, matches
+from act_rewrite.rewriter.selecting import Avoided
 
 _MOST_NAMED = 6
 _WAY_ROUND = "--allow-missing would accept that."
@@ -24,13 +25,20 @@ _WAY_ROUND = "--allow-missing would accept that."
 
 def is_as_requested(draft: Draft) -> bool:
     survey, request, plan = draft.survey, draft.request, draft.plan
-    found = () if draft.options.allow_missing else check_found(survey, request, plan)
+    found = check_found(draft)
     return all(
         each.outcome == "pass" for each in (*found, *check_avoided(survey, request, plan, draft.model))
     )
 
 
-def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]:
+def check_found(draft: Draft) -> Iterator[Check]:
+    if not (draft.options.allow_missing or draft.options.is_for_one_of_several):
+        yield from _check_activations(draft.survey, draft.request, draft.plan)
+    if not draft.options.allow_missing:
+        yield from _check_sites(draft.request, draft.plan)
+
+
+def _check_activations(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]:
     for activation, form in request.forms.items():
         own = [each for each in plan.decisions if each.site.activation.name == activation]
         name = f"{activation} sites"
@@ -49,6 +57,8 @@ def check_found(survey: Survey, request: Request, plan: Plan) -> Iterator[Check]
                 "no-match", name, "fail", f"The model has no {activation} site. It has {others}. {_WAY_ROUND}"
             )
 
+
+def _check_sites(request: Request, plan: Plan) -> Iterator[Check]:
     for each in plan.skipped:
         if (form := request.site_forms.get(each.site.name, "keep")) != "keep":
             message = f"The site '{each.site.name}' cannot take the form '{form}': {each.reason}."

@@ -5,13 +5,14 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from act_rewrite.errors import CannotMeasure
-from act_rewrite.files import Destination, Footprint
+from act_rewrite.files import Destination, Footprint, writing
 from act_rewrite.gate.rounding import SelfCheck
 from act_rewrite.measure.coverage import Coverage
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import foreign_ops
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.staging import folder_made, output_files, publish, staged
+from act_rewrite.model.writer import write_model
 from act_rewrite.options import Options
 from act_rewrite.pipeline import float16
 from act_rewrite.pipeline.basis import basis_for
@@ -42,6 +43,23 @@ def run(path: Path, options: Options, worker: Worker, progress: Progress, caller
             return _carry_out(job, options)
 
 
+def run_into(
+    path: Path,
+    file: Path,
+    data_name: str | None,
+    output: Path,
+    options: Options,
+    worker: Worker,
+    progress: Progress,
+) -> Result:
+    """Write `file` whatever the verdict. It is the caller's to move to `output`, or to drop."""
+    with deciding(read_model(path), options, find_target(options.target), worker, progress) as job:
+        with writing(output):
+            write_model(job.draft.model, file, progress, data_name=data_name)
+        evidence = job.evidence.plus(_check_without_running(job, options))
+        return _result(job, _with_measurements(job, evidence, file, options), None)
+
+
 def _destinations(model: Model, output: Path, options: Options) -> list[Destination]:
     if options.dry_run:
         return []
@@ -56,15 +74,20 @@ def _carry_out(job: Job, options: Options) -> Result:
     def should_save() -> bool:
         return not options.dry_run and (options.keep_failed or not evidence.failures)
 
-    # A model that has already failed is still worth measuring, if it changed at all and is legal.
-    is_illegal = any(each.code == "opset" for each in evidence.failures)
-    is_pointless = is_illegal or job.is_stopped or bool(evidence.failures and edited is job.draft.original)
     with staged(edited, output, job.runner.progress) if should_save() else nullcontext() as file:
-        if options.verify and not is_pointless:
-            evidence = evidence.plus(_measure(job, read_model(file) if file else edited, options))
+        evidence = _with_measurements(job, evidence, file, options)
         if file and should_save():
             publish(file, output)
     return _result(job, evidence, output if should_save() else None)
+
+
+def _with_measurements(job: Job, evidence: Evidence, file: Path | None, options: Options) -> Evidence:
+    """A model that has already failed is still worth measuring, if it changed at all and is legal."""
+    is_illegal = any(each.code == "opset" for each in evidence.failures)
+    is_unchanged = job.draft.model is job.draft.original
+    if not options.verify or is_illegal or job.is_stopped or (evidence.failures and is_unchanged):
+        return evidence
+    return evidence.plus(_measure(job, read_model(file) if file else job.draft.model, options))
 
 
 def _check_without_running(job: Job, options: Options) -> Iterator[Finding]:
@@ -73,8 +96,7 @@ def _check_without_running(job: Job, options: Options) -> Iterator[Finding]:
     yield from describe.notices(
         survey, request, plan, filters_any_node=options.fit_float16 or bool(job.hearing)
     )
-    if not options.allow_missing:
-        yield from check_found(survey, request, plan)
+    yield from check_found(job.draft)
     yield from check_avoided(survey, request, plan, edited)
     yield from check_opset(survey, plan, edited, job.draft.wishes)
     yield from note_remaining(request, edited)

@@ -61,7 +61,7 @@ def self_check(survey: Survey, plan: Plan, reference: Reference, trial: Trial, l
     for factor in _LOUDER if noisy else ():
         shares = {each: _disturbance(each, errors[each], factor) for each in noisy}
         model = disturbed(reference.model, shares)
-        floor = try_model(reference, reference.runner, model, "disturbed", limits.class_axes()).outputs
+        floor = try_model(reference, reference.runner, model, "disturbed").outputs
         check = replace(
             check, sensitivity=replace(found, disturbance=max(shares.values()), noise_floor=floor)
         )

@@ -19,8 +19,7 @@ _NOTICEABLE = 1e-3
 
 def describe_inputs(samples: Samples, options: CompareOptions) -> Iterator[Finding]:
     yield samples.report()
-    if samples.unused:
-        yield Notice("unused-inputs", f"The model has no input for {', '.join(sorted(samples.unused)[:8])}.")
+    yield from samples.notices
     if options.save_inputs is not None and (foreign := save_samples(samples, Path(options.save_inputs))):
         message = f"{foreign[0]} was not saved by this run, and was left as it is."
         yield Notice("other-samples", f"{message} --inputs {options.save_inputs} would read it too.")

@@ -35,7 +35,7 @@ def verify(
     if basis.lowering:
         yield _LOWERED_REFERENCE
     yield from steps.describe_inputs(reference.samples, options)
-    trial = try_model(reference, reference.runner, saved, "rewritten", options.class_axes())
+    trial = try_model(reference, reference.runner, saved, "rewritten", options)
     yield from steps.describe_device(reference, trial)
     if basis.is_the_result_of(plan):
         message = (

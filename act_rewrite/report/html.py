@@ -22,15 +22,20 @@ def render(result: Result) -> str:
     )
     environment.filters["name"] = lambda name: printable(shortened(name))
     environment.filters["printable"] = printable
-    return environment.get_template("report.html").render(
-        summary=summarise(_without_unchanged_sites(result), complete=True),
-        figures=list(_figures(result)),
-        culprits=_culprits(result),
-        charts=list(charts(result)),
-        plots=list(plots.plots(result)),
-        frame=plots,
-        hint=result.drift and not result.trace and any(site.status == "rewritten" for site in result.sites),
-    )
+    parts = [*map(_part, (result, *result.models))]
+    return environment.get_template("report.html").render(parts=parts, frame=plots)
+
+
+def _part(result: Result) -> dict[str, object]:
+    is_rewritten = any(site.status == "rewritten" for site in result.sites)
+    return {
+        "summary": summarise(_without_unchanged_sites(result), complete=True),
+        "figures": [] if result.models else list(_figures(result)),
+        "culprits": _culprits(result),
+        "charts": list(charts(result)),
+        "plots": list(plots.plots(result)),
+        "hint": result.drift and is_rewritten and not result.trace,
+    }
 
 
 def _without_unchanged_sites(result: Result) -> Result:

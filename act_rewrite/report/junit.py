@@ -12,7 +12,13 @@ _TAGS = {"fail": "failure", "inconclusive": "error"}
 
 def render(result: Result) -> str:
     suites = Element("testsuites", name="act-rewrite")
-    suite = SubElement(suites, "testsuite", name=printable(result.model))
+    suites.extend(map(_suite, (result, *result.models)))
+    indent(suites)
+    return tostring(suites, "unicode", xml_declaration=True) + "\n"
+
+
+def _suite(result: Result) -> Element:
+    suite = Element("testsuite", name=printable(result.model))
     for check in result.checks:
         case = SubElement(
             suite, "testcase", classname=f"act-rewrite.{check.code}", name=printable(check.name)
@@ -22,7 +28,7 @@ def render(result: Result) -> str:
             SubElement(case, _TAGS[check.outcome], type=check.code, message=message).text = message
         else:
             SubElement(case, "system-out").text = message
-    if result.verdict == "unchecked":
+    if result.verdict == "unchecked" and not result.models:
         case = SubElement(suite, "testcase", classname="act-rewrite.unchecked", name="drift")
         SubElement(case, "skipped", message="Drift was not measured.")
 
@@ -32,5 +38,4 @@ def render(result: Result) -> str:
     summary = summarise(result)
     notes = [f"{section.title}: {line}" for section in summary.sections for line in section.lines]
     SubElement(suite, "system-out").text = "\n".join([summary.headline, *notes, *summary.warnings])
-    indent(suites)
-    return tostring(suites, "unicode", xml_declaration=True) + "\n"
+    return suite

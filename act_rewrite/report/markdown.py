@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from act_rewrite.report.summary import summarise
+from act_rewrite.report.summary import Summary, summarise
 from act_rewrite.result import Result
 
 _PUNCTUATION = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -15,7 +15,14 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def render(result: Result) -> str:
     summary = summarise(result)
     blocks = [f"## act-rewrite: {summary.verdict or result.command}", _paragraph(summary.headline)]
-    blocks += _bullets("", summary.failures)
+    blocks += _body(summary)
+    for each in summary.models:
+        blocks += [f"### {each.verdict}: {escape(each.headline)}", *_body(each)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _body(summary: Summary) -> list[str]:
+    blocks = [*_bullets("", summary.failures)]
     for section in summary.sections:
         if section.rows:
             blocks += [
@@ -25,8 +32,7 @@ def render(result: Result) -> str:
             ]
         else:
             blocks.append(f"**{section.title}:** {'; '.join(map(escape, section.lines))}")
-    blocks += _bullets("**Warnings**", summary.warnings)
-    return "\n\n".join(blocks) + "\n"
+    return [*blocks, *_bullets("**Warnings**", summary.warnings)]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from act_rewrite.report.drift import drift_section
 from act_rewrite.report.float16 import float16_section
 from act_rewrite.report.lowerings import lowered_section, prospects_section
+from act_rewrite.report.models import models_section
 from act_rewrite.report.section import FEW_ROWS, MOST_ROWS, Section
 from act_rewrite.report.sites import sites_section
 from act_rewrite.report.target import target_section
+from act_rewrite.report.tasks import task_section
 from act_rewrite.report.text import counted, number, printable, shortened
 from act_rewrite.report.trace import trace_sections
 from act_rewrite.result import Conversion, DeviceReport, InputReport, Latency, Result, Search, TargetReport
@@ -24,6 +26,7 @@ class Summary:
     failures: Sequence[str]
     sections: Sequence[Section]
     warnings: Sequence[str]
+    models: Sequence["Summary"]
 
 
 def summarise(result: Result, *, complete: bool = False) -> Summary:
@@ -37,6 +40,7 @@ def summarise(result: Result, *, complete: bool = False) -> Summary:
         failures=[*map(printable, failures)],
         sections=[_tidy(each, complete) for each in _sections(result, complete) if each.lines or each.rows],
         warnings=[printable(each.message) for each in result.warnings],
+        models=[summarise(each, complete=complete) for each in result.models],
     )
 
 
@@ -57,12 +61,17 @@ def _headline(result: Result) -> str:
         return f"{result.other} against {result.model}"
     rewritten = sum(site.status == "rewritten" for site in result.sites)
     saved = "nothing saved" if result.output is None else f"saved to {result.output}"
+    if result.models:
+        return f"{result.model}: {counted(len(result.models), 'model')}, {saved}"
     lowered = sum(each.status == "lowered" for each in result.lowerings)
     also = f"{counted(lowered, 'node')} lowered, " if result.lowerings else ""
     return f"{result.model}: {counted(rewritten, 'site')} rewritten, {also}{saved}"
 
 
 def _sections(result: Result, complete: bool) -> Iterator[Section]:
+    if result.models:
+        yield models_section(result)
+        return
     yield from trace_sections(result)
     if result.search:
         is_rewritten = any(each.status == "rewritten" for each in result.sites)
@@ -80,6 +89,7 @@ def _sections(result: Result, complete: bool) -> Iterator[Section]:
         yield Section("Opset", [_conversion(result.conversion, result.opset, complete)])
     if result.drift:
         yield drift_section(result.drift, result.inputs.samples if result.inputs else 1, complete)
+        yield task_section(result.drift, complete)
     if result.latency:
         yield Section("Latency", [_latency(result.latency)])
     elif result.target and result.target.milliseconds is not None:
@@ -137,6 +147,8 @@ def _inputs(inputs: InputReport, complete: bool) -> str:
     origin = f"generated from seed {inputs.seed}" if inputs.generated else f"from {inputs.source}"
     if inputs.own_cache:
         origin += ", with a cache from the model's first step"
+    if inputs.encoder:
+        origin += f", through {inputs.encoder}"
     by_shape: dict[str, list[str]] = {}
     for name, shape in inputs.shapes.items():
         ends = inputs.shape_ranges.get(name) or [(size, size) for size in shape]

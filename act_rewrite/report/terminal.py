@@ -50,6 +50,9 @@ def print_summary(summary: Summary, console: Console) -> None:
     for message in summary.warnings:
         layout.add_row(Text("Warning", "bold yellow"), Text(message))
     print_trimmed(layout, console)
+    for each in summary.models:
+        console.print()
+        print_summary(each, console)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

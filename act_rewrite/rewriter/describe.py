@@ -11,13 +11,13 @@ from act_rewrite.catalog.figures import float16_overflow, gap, lost_at_nonfinite
 from act_rewrite.expr.evaluate import evaluate
 from act_rewrite.model.scope import Scope
 from act_rewrite.model.types import FLOATS, type_name
+from act_rewrite.names import matches
 from act_rewrite.result import Curve, Notice, SiteReport, SiteTrace
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.forms import error_of
 from act_rewrite.rewriter.kernels import release_needed
 from act_rewrite.rewriter.plan import Decision, Plan, Rewritten, Skipped, form_name
 from act_rewrite.rewriter.request import Request
-from act_rewrite.rewriter.selecting import matches
 from act_rewrite.rewriter.site import Site
 
 

@@ -62,16 +62,18 @@ def resolve(
         raise UsageError("--fuse writes float kernels, so it cannot go with --qdq.")
 
     sites = {site.name: site for site in survey.sites}
-    for name in selection.site_forms.keys() - sites.keys():
+    for name in () if selection.is_for_one_of_several else selection.site_forms.keys() - sites.keys():
         raise unknown(name, sites, "site")
     site_forms = {
-        name: form_named(sites[name].activation, form) for name, form in selection.site_forms.items()
+        name: form_named(sites[name].activation, form)
+        for name, form in selection.site_forms.items()
+        if name in sites
     }
 
     chose = (
         searching
         or forms
-        or site_forms
+        or selection.site_forms
         or avoided.names
         or for_a_target
         or selection.fuse

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 from act_rewrite.catalog import COMPOSITES
@@ -10,7 +9,7 @@ from act_rewrite.expr.tree import bare
 from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.model.opsets import CONTRIB, schema, standard_ops
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.names import fold, unknown
+from act_rewrite.names import fold, matches, unknown
 
 EVERY_FOREIGN_OP = "contrib"
 
@@ -86,11 +85,6 @@ class Filters:
         if self.only and not any(matches(name, pattern) for pattern in self.only):
             return "left out by --only"
         return "left out by --skip" if any(matches(name, pattern) for pattern in self.skip) else None
-
-
-def matches(name: str, pattern: str) -> bool:
-    """A name always matches itself, even when it has brackets."""
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 def resolve_avoided(

@@ -10,7 +10,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.types import FLOATS
 from act_rewrite.model.walk import subgraphs
-from act_rewrite.rewriter.selecting import matches
+from act_rewrite.names import matches
 from act_rewrite.rewriter.splicing import Splicer
 
 

@@ -85,7 +85,7 @@ def test_saved_inputs_repeat_a_run(path):
 
 
 def test_an_extra_array_is_mentioned():
-    assert "unused-inputs" in codes(drift_on(npz(**SAMPLE, labels=IDS)).warnings)
+    assert "unused-inputs" in codes(drift_on(npz(**SAMPLE, notes=IDS)).warnings)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_the_reference_and_the_candidate_may_run_in_different_runtimes():
     with Worker() as one, Worker() as other:
         reference = establish(Runner(one, options, silent), model, options, "original")
         changed = read_model(build("s = Sigmoid(x) y = Add(s, 0.5)", path="other.onnx"))
-        trial = try_model(reference, Runner(other, options, silent), changed, "other", {})
+        trial = try_model(reference, Runner(other, options, silent), changed, "other")
         assert trial.outputs[0].max_abs == pytest.approx(0.5)
         assert race(reference, reference, trial).run(0).ratio > 0
 

@@ -10,6 +10,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.scope import Node, Scope, index_scopes
 from act_rewrite.model.types import Shape, shape_of
 from act_rewrite.model.walk import all_nodes, callee, function_id, op_name
+from act_rewrite.names import setting_for
 
 _SELECTIONS = {"TopK": 1, "NonMaxSuppression": 2}  # and the input that holds the number of rows
 _FILTERS = {"NonZero", "Compress"}
@@ -57,7 +58,7 @@ def layouts_of(model: Model, class_axes: Mapping[str | None, int]) -> dict[str, 
     return {
         each.name: Layout(
             shape_of(each.type.tensor_type),
-            class_axes.get(each.name, class_axes.get(None)),
+            setting_for(each.name, class_axes),
             selections.get(each.name),
         )
         for each in model.proto.graph.output

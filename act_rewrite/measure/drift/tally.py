@@ -94,14 +94,9 @@ class Tally:
             a, b = a[shared], b[shared]
         if not a.size:
             return Sums()
-        return float_sums(a, b, self._class_axes(a.shape)) if self._kind == "float" else discrete_sums(a, b)
-
-    def _class_axes(self, shape: tuple[int, ...]) -> list[int]:
-        """Unless told, the last axis that offers a choice. An image may have its classes on axis 1."""
-        if (axis := self._class_axis) is not None:
-            return [axis % len(shape)] if -len(shape) <= axis < len(shape) and shape[axis] > 1 else []
-        choices = [axis for axis, size in enumerate(shape) if size > 1 and (axis or len(shape) == 1)]
-        return [axis for axis in choices if axis == choices[-1] or (axis == 1 and len(shape) >= 4)]
+        if self._kind != "float":
+            return discrete_sums(a, b)
+        return float_sums(a, b, class_axes_of(a.shape, self._class_axis))
 
     def _note_the_worst(self, sample: Sums) -> None:
         for figure, worse in _WORSE.items() if sample.compared else ():
@@ -118,6 +113,14 @@ class Tally:
         nearly_zero = pool.mass <= _NEARLY_ZERO * (pool.compared - pool.masked) and pool.mass < rows / 2
         spread, size = pool.high - pool.low, max(abs(pool.low), abs(pool.high))
         return nearly_zero or (pool.compared > 1 and spread <= _NEARLY_CONSTANT * size)
+
+
+def class_axes_of(shape: tuple[int, ...], named: int | None) -> list[int]:
+    """Unless one is named, the last axis that offers a choice. An image may have its classes on axis 1."""
+    if named is not None:
+        return [named % len(shape)] if -len(shape) <= named < len(shape) and shape[named] > 1 else []
+    choices = [axis for axis, size in enumerate(shape) if size > 1 and (axis or len(shape) == 1)]
+    return [axis for axis in choices if axis == choices[-1] or (axis == 1 and len(shape) >= 4)]
 
 
 def kind_of(array: NDArray[Any]) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from act_rewrite.measure.coverage import Probe, branch_probe
 from act_rewrite.measure.inputs.cache import cache_outputs, with_cache
 from act_rewrite.measure.inputs.generate import Generator, Recipe
+from act_rewrite.measure.inputs.record import Record, masks_in
 from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.inputs.spec import Sample
 from act_rewrite.measure.runner import Runner, Session
@@ -53,9 +54,10 @@ class Drawer:
             items, seed=recipe.seed, own_cache=self._own_cache, draw_more=partial(self._spool, more)
         )
 
-    def _spool(self, picks: Sequence[_Pick]) -> Spool:
+    def _spool(self, picks: Sequence[_Pick]) -> Spool[Record]:
         session = self._open() if self._sources else None
-        return Spool(self._draw(each, session) for each in picks)
+        feeds = (self._draw(each, session) for each in picks)
+        return Spool(Record(each, masks=masks_in(each), is_our_padding=True) for each in feeds)
 
     def _draw(self, pick: _Pick, session: Session | None) -> Sample:
         sample = pick.recipe.sample(pick.number)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from act_rewrite.errors import CannotMeasure
-from act_rewrite.measure.inputs.files import convert
+from act_rewrite.measure.inputs.arrays import convert
 from act_rewrite.measure.inputs.spec import Sample, inputs_of
 from act_rewrite.model.model import Model
 

@@ -1,30 +1,25 @@
-"""Read samples from the files that people have."""
+"""Read samples from files of arrays."""
 
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from act_rewrite.errors import FileError
-from act_rewrite.measure.inputs.samples import Samples
-from act_rewrite.measure.inputs.spec import Input, Sample, spell_shape
-from act_rewrite.measure.spool import Spool
+from act_rewrite.files import in_counting_order
+from act_rewrite.measure.inputs.arrays import Arrays, Fitter
+from act_rewrite.measure.inputs.record import Record
+from act_rewrite.measure.inputs.spec import Input
+from act_rewrite.measure.inputs.stored import Stored
 
 MAX_BYTES = 8 << 30
-
-_Arrays = Mapping[str | int, Any]
-"""Arrays by the name of their input or, where the file gives no names, by its position."""
 
 _LATER_SAMPLE = re.compile(r"(.*)@(\d+)", re.DOTALL)
 _UNREADABLE = (
@@ -42,24 +37,23 @@ _UNREADABLE = (
 )
 
 
-def read_samples(path: Path, inputs: Sequence[Input], limit: int | None) -> Samples:
-    unused: set[str] = set()
+def read_records(path: Path, inputs: Sequence[Input], fitter: Fitter) -> Iterator[Record]:
+    for file in _files(path):
+        with _reading(file):
+            for arrays in _read(file, {each.name for each in inputs}):
+                yield from fitter.records(arrays, str(file), None if file == path else file.name)
 
-    def fitted() -> Iterator[Sample]:
-        for file in _files(path):
-            with _reading(file):
-                for arrays in _read(file, {each.name for each in inputs}):
-                    yield _fit(file, arrays, inputs, unused)
 
-    if not (items := Spool(islice(fitted(), limit))):
-        raise FileError(
-            f"{path} holds no samples: no .npz, .npy or .json file, and no test_data_set_N folder."
-        )
-    return Samples(items, path, frozenset(unused))
+def holds_arrays(folder: Path, names: Sequence[str]) -> bool:
+    """JSON that names no input is metadata, as it may lie among images."""
+    for file in _files(folder)[:1]:
+        with _reading(file):
+            return file.suffix.lower() != ".json" or any(name.encode() in file.read_bytes() for name in names)
+    return False
 
 
 def sample_files(path: Path) -> list[Path]:
-    """Every file that `read_samples` may open."""
+    """Every file that `read_records` may open."""
     return [file for each in _files(path) for file in (each.glob("*.pb") if each.is_dir() else [each])]
 
 
@@ -83,18 +77,14 @@ def _files(path: Path) -> list[Path]:
         for each in path.glob("[!.]*")
         if each.suffix.lower() in (".npz", ".npy", ".json") or each.name.startswith("test_data_set_")
     )
-    files = sorted(wanted, key=_in_counting_order)
+    files = sorted(wanted, key=in_counting_order)
     arrays = [each for each in files if each.suffix.lower() != ".json"]
     return arrays or files  # JSON beside arrays is metadata
 
 
-def _in_counting_order(path: Path) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), path.name)
-
-
-def _read(file: Path, names: set[str]) -> Iterator[_Arrays]:
+def _read(file: Path, names: set[str]) -> Iterator[Arrays]:
     if file.is_dir():
-        parts = sorted(file.glob("input_*.pb"), key=_in_counting_order)
+        parts = sorted(file.glob("input_*.pb"), key=in_counting_order)
         tensors = [TensorProto.FromString(each.read_bytes()) for each in parts]
         if any(each.data_location == TensorProto.EXTERNAL for each in tensors):
             raise ValueError("a tensor keeps its data in another file")
@@ -112,75 +102,26 @@ def _read(file: Path, names: set[str]) -> Iterator[_Arrays]:
             yield sample
     else:
         with file.open("rb") as stream:
-            if not stream.peek(2).startswith((b"PK", b"\x93N")):
-                raise ValueError("it is not a .npz or .npy file")
-            loaded = np.load(stream, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                yield {0: loaded}
+            if stream.peek(2).startswith(b"\x93N"):
+                yield {0: Stored(stream)}
+            elif stream.peek(2).startswith(b"PK"):
+                yield from _split_npz(zipfile.ZipFile(stream), names)
             else:
-                yield from _split_npz(loaded, names)
+                raise ValueError("it is not a .npz, .npy, .json, .txt, .jsonl, .py or image file")
 
 
-def _split_npz(archive: Any, names: set[str]) -> Iterator[_Arrays]:
-    if sum(each.file_size for each in archive.zip.infolist()) > MAX_BYTES:
+def _split_npz(archive: zipfile.ZipFile, names: set[str]) -> Iterator[Arrays]:
+    if sum(each.file_size for each in archive.infolist()) > MAX_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
-    keys: dict[int, dict[str | int, str]] = {0: {}}
-    for key in archive.files:
+    members: dict[int, dict[str | int, str]] = {0: {}}
+    for member in archive.namelist():
+        key = member.removesuffix(".npy")
         later = None if key in names else _LATER_SAMPLE.fullmatch(key)
-        keys.setdefault(int(later[2]) if later else 0, {})[later[1] if later else key] = key
-    if archive.files == ["arr_0"] and "arr_0" not in names:
-        keys = {0: {0: "arr_0"}}  # np.savez(file, array)
-    for number in sorted(keys):
-        # An array that the model has no input for is not read, so it may hold anything.
+        members.setdefault(int(later[2]) if later else 0, {})[later[1] if later else key] = member
+    if archive.namelist() == ["arr_0.npy"] and "arr_0" not in names:
+        members = {0: {0: "arr_0.npy"}}  # np.savez(file, array)
+    for number in sorted(members):
         yield {
-            name: archive[key] if name in names or name == 0 else None for name, key in keys[number].items()
+            name: Stored(archive.open(member)) if member.endswith(".npy") or name in names else None
+            for name, member in members[number].items()
         }
-
-
-def _fit(file: Path, arrays: _Arrays, inputs: Sequence[Input], unused: set[str]) -> Sample:
-    required = [each.name for each in inputs if not each.has_default]
-    by_position = dict(enumerate(required))
-    named = {
-        by_position.get(key, f"#{key}") if isinstance(key, int) else key: value
-        for key, value in arrays.items()
-    }
-    if missing := [name for name in required if name not in named]:
-        holds = (
-            ", ".join(key if isinstance(key, str) else "an unnamed array" for key in list(arrays)[:8])
-            or "nothing"
-        )
-        raise FileError(f"{file} lacks the input {', '.join(map(repr, missing[:8]))}. It holds {holds}.")
-    unused.update(named.keys() - {each.name for each in inputs})
-    return {
-        each.name: [convert(item, each, file) for item in named[each.name]]
-        if each.is_sequence
-        else convert(named[each.name], each, file)
-        for each in inputs
-        if each.name in named
-    }
-
-
-def convert(value: Any, wanted: Input, origin: object) -> NDArray[Any]:
-    """`value` in the input's type, as long as nothing but rounding is lost."""
-    about = f"{origin}: input '{wanted.name}'"
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise FileError(f"{about} has rows of unequal length.") from error
-    if not wanted.accepts(array.shape):
-        declared = spell_shape(wanted.shape or ())
-        raise FileError(f"{about} has the shape {spell_shape(array.shape)}, and the model takes {declared}.")
-    if wanted.dtype == object and array.dtype.kind in "OUS":
-        return array.astype(str).astype(object)
-    if wanted.dtype == object or array.dtype.kind in "OUScmM" or array.dtype.names:
-        held = {"U": "text", "S": "text", "O": "a null or an object"}.get(array.dtype.kind, array.dtype.name)
-        takes = "text" if wanted.dtype == object else wanted.dtype.name
-        raise FileError(f"{about} holds {held}, and the model takes {takes}.")
-    with np.errstate(all="ignore"):
-        converted = np.array(array, wanted.dtype, order="C")
-        kept = np.isfinite(converted) == np.isfinite(array) if wanted.is_float else converted == array
-    if not kept.all():
-        raise FileError(
-            f"{about} holds {array[~kept].flat[0]}, which does not fit the model's {wanted.dtype.name}."
-        )
-    return converted

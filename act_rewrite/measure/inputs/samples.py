@@ -1,51 +1,60 @@
 """The samples of a run, and what the report says of them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from act_rewrite.measure.inputs.record import Record
 from act_rewrite.measure.inputs.spec import Sample
 from act_rewrite.measure.spool import Spool
-from act_rewrite.result import InputReport
+from act_rewrite.options import Score
+from act_rewrite.result import InputReport, Notice
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    items: Spool
-    source: Path | None = None
-    unused: frozenset[str] = frozenset()
-    """Names in the files that the model has no input for."""
+    records: Spool[Record]
+    source: str | None = None
+    """None if they are generated."""
+    notices: Sequence[Notice] = ()
     seed: int | None = None
     own_cache: bool = False
-    draw_more: Callable[[], Spool] | None = None
+    draw_more: Callable[[], Spool[Record]] | None = None
     """For generated samples: as many again of the same kinds."""
+    score: Score | None = None
+    encoder: str | None = None
+    """The model from whose outputs they were made."""
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.records)
 
     def __getitem__(self, number: int) -> Sample:
-        return self.items[number]
+        return self.records[number].feed
 
     def __iter__(self) -> Iterator[Sample]:
-        return iter(self.items)
+        return (each.feed for each in self.records)
+
+    @cached_property
+    def has_padding(self) -> bool:
+        return any(each.masks or each.filler for each in self.records)
 
     def halves(self) -> tuple[Self, Self | None, Self]:
         """Some to search on, others to confirm on if there are any, and both together."""
         if self.draw_more:
             fresh = self.draw_more()
-            return self, replace(self, items=fresh), replace(self, items=Spool(chain(self, fresh)))
+            both = Spool(chain(self.records, fresh))
+            return self, replace(self, records=fresh), replace(self, records=both)
         if len(self) < 2:
             return self, None, self
-        even, odd = (Spool(self[n] for n in range(start, len(self), 2)) for start in (0, 1))
-        return replace(self, items=even), replace(self, items=odd), self
+        return self.only(range(0, len(self), 2)), self.only(range(1, len(self), 2)), self
 
     def only(self, numbers: Iterable[int]) -> Self:
-        return replace(self, items=Spool(self[number] for number in numbers), draw_more=None)
+        return replace(self, records=Spool(self.records[number] for number in numbers), draw_more=None)
 
     def report(self) -> InputReport:
         first: dict[str, list[int]] = {}
@@ -63,7 +72,7 @@ class Samples:
                     _widen(ranges.setdefault(name, [low, high]), low, high)
         return InputReport(
             generated=self.source is None,
-            source=None if self.source is None else str(self.source),
+            source=self.source,
             seed=self.seed,
             samples=len(self),
             shapes=first,
@@ -72,6 +81,7 @@ class Samples:
                 name: axes for name, axes in sizes.items() if any(low < high for low, high in axes)
             },
             own_cache=self.own_cache,
+            encoder=self.encoder,
         )
 
 

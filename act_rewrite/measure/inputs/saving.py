@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from act_rewrite.errors import FileError
 from act_rewrite.files import replacing, writing
+from act_rewrite.measure.inputs.record import Record
 from act_rewrite.measure.inputs.samples import Samples
 
 SAMPLE_NAME = re.compile(r"sample-\d{4,}\.npz")
@@ -28,8 +29,9 @@ def save_samples(samples: Samples, path: Path) -> list[Path]:
 
     Returns the files in the folder that are named like ours, and were left because they are not.
     """
+    labelled = map(_with_its_labels, samples.records)
     if is_one_file(path):
-        numbered = enumerate(samples)
+        numbered = enumerate(labelled)
         write_arrays(
             ((f"{name}@{n}" if n else name, value) for n, each in numbered for name, value in each.items()),
             path,
@@ -41,7 +43,7 @@ def save_samples(samples: Samples, path: Path) -> list[Path]:
         stale = set(filter(_is_signed, present))
         foreign = present - stale
         names = _names(path)
-        for sample in samples:
+        for sample in labelled:
             file = next(each for each in names if each not in foreign or _holds(each, sample))
             write_arrays(sample.items(), file)
             stale.discard(file)
@@ -49,6 +51,15 @@ def save_samples(samples: Samples, path: Path) -> list[Path]:
         for file in stale:
             file.unlink()
     return sorted(foreign)
+
+
+def _with_its_labels(record: Record) -> dict[str, Any]:
+    """Rows that only make up a batch get the label -1, which is none."""
+    labels = [each.label for each in record.origins if each.label is not None]
+    if len(labels) < len(record.origins) or len({each.shape for each in labels}) > 1:
+        return record.feed
+    labels += [np.full_like(labels[0], -1)] * record.filler
+    return {"label": np.stack(labels) if record.by_row else labels[0], **record.feed}
 
 
 def _names(folder: Path) -> Iterator[Path]:

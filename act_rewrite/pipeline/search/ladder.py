@@ -177,7 +177,7 @@ class Ladder:
         return self._starts[reference]
 
     def _try(self, draft: Draft, reference: Reference) -> Trial:
-        return try_model(reference, self._arena.runner, draft.model, "candidate", self._options.class_axes())
+        return try_model(reference, self._arena.runner, draft.model, "candidate", self._options)
 
     def _has_avoided_ops(self, entry: Entry) -> bool:
         if not (entry.request.avoided.names or self._arena.count_lacking):

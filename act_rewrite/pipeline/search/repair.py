@@ -151,13 +151,13 @@ class Repairer:
 
     def _try(self, draft: Draft, one: Reference) -> _Attempt | None:
         """None if the target does not take it."""
-        venue = self._hearing.venue
+        venue, limits = self._hearing.venue, draft.options.without_tasks()
         try:
-            trial = try_model(one, venue.runner, draft.model, "candidate", draft.options.class_axes())
+            trial = try_model(one, venue.runner, draft.model, "candidate", limits)
         except CannotMeasure as obstacle:
             if obstacle.code != "device":
                 trouble_in(obstacle)
             return None
         if len(trial.placement.on_cpu) > self._most_on_cpu:
             return None
-        return _Attempt(draft, trial, gate.passes(trial.outputs, draft.options, self._rounding))
+        return _Attempt(draft, trial, gate.passes(trial.outputs, limits, self._rounding))

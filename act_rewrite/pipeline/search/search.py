@@ -3,9 +3,10 @@
 from dataclasses import replace
 from time import monotonic
 
+from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.reference import Reference, Run
 from act_rewrite.measure.runner import Runner
-from act_rewrite.options import USUAL_BUDGET
+from act_rewrite.options import USUAL_BUDGET, Limits
 from act_rewrite.pipeline.basis import Basis, basis_for
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.exercised import idle_approximations
@@ -73,11 +74,7 @@ def _search(
     start: Draft, reference: Reference, arena: Arena, budget: float
 ) -> tuple[Draft, Reference, Search]:
     started, samples = monotonic(), reference.samples
-    searching, held_out, every = (
-        samples.halves()
-        if arena.is_timed
-        else (samples.only([0]), samples.only([1]) if len(samples) > 1 else None, samples)
-    )
+    searching, held_out, every = _parted(samples, start.options, arena)
     ladder = Ladder(start, reference.on(searching), arena, budget)
     ladder.climb()
     winner = ladder.confirm(reference.on(held_out or searching))
@@ -95,12 +92,21 @@ def _search(
         sentences.append("Sites that no sample reached were left out of it.")
     if ladder.ran_out:
         sentences.append(_RAN_OUT)
-    if held_out is None:
+    if held_out is None and not start.options.has_task_limits:
         sentences.append("There were too few samples to hold any back for the final check.")
     candidates, chosen = [each.report(chosen=each is winner) for each in ladder.entries], start.asking(best)
     chosen = winner.draft if best == winner.request else chosen
     account = _account(chosen, start, candidates, sentences, len(held_out) if held_out else 0)
     return chosen, reference, replace(account, seconds=monotonic() - started)
+
+
+def _parted(samples: Samples, limits: Limits, arena: Arena) -> tuple[Samples, Samples | None, Samples]:
+    """Those to search on, those to confirm on, and all. A task's figures are those of the whole set."""
+    if limits.has_task_limits:
+        return samples, None, samples
+    if arena.is_timed:
+        return samples.halves()
+    return samples.only([0]), samples.only([1]) if len(samples) > 1 else None, samples
 
 
 def _account(

@@ -67,7 +67,7 @@ def _overflow(reference: Reference, model: Model, rounding: SelfCheck, limits: L
         )
         readers = (node for number, name in moved for node in scopes[number].consumers.get(name, ()))
         return any(node.op in _LAYERS for node in readers) or not gate.passes(
-            drift_of(reference, clipped), limits, rounding
+            drift_of(reference, clipped), limits.without_tasks(), rounding
         )
 
     over = [place for place, peak in peaks.items() if peak > FLOAT16_MAX]

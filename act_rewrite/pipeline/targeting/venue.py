@@ -36,7 +36,7 @@ class Venue:
         return Asker(
             reference,
             self.runner,
-            lambda outputs: gate.passes(outputs, self.options, check),
+            lambda outputs: gate.passes(outputs, self.options.without_tasks(), check),
             check.is_rounding,
         )
 

@@ -46,9 +46,7 @@ def judge(
     if answer.trouble and answer.trouble.cause == "cpu":
         yield (report := replace(report, on_cpu=account.of_the_result(answer.objections)))
     try:
-        trial = (
-            try_model(reference, venue.runner, saved, label, options.class_axes()) if answer.runs else None
-        )
+        trial = try_model(reference, venue.runner, saved, label, options) if answer.runs else None
     except CannotMeasure as obstacle:
         if obstacle.code == "device":  # no node at all is on it
             yield from check_fallback(venue.name, report.on_cpu, is_allowed=options.allow_fallback)
@@ -100,9 +98,7 @@ def _whose_fault(hearing: Hearing, trial: Trial) -> Iterator[Notice]:
         yield Notice("target-drift", f"{message} Pass --inputs that turn its noise off.")
         return
     try:
-        outputs = try_model(
-            reference, venue.home, trial.model, trial.label, venue.options.class_axes()
-        ).outputs
+        outputs = try_model(reference, venue.home, trial.model, trial.label, venue.options).outputs
     except CannotMeasure:
         return
     if gate.passes(outputs, venue.options, venue.rounding_for(reference.model)):

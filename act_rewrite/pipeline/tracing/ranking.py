@@ -44,7 +44,7 @@ def worst_drift(outputs: Sequence[OutputDrift]) -> float:
 
 def _drift(model: Model, reference: Reference) -> float | None:
     try:
-        return worst_drift(try_model(reference, reference.runner, model, "partly changed", {}).outputs)
+        return worst_drift(try_model(reference, reference.runner, model, "partly changed").outputs)
     except CannotMeasure as obstacle:
         if obstacle.code not in ("load", "run"):
             raise

@@ -52,9 +52,7 @@ def trace(
             found = Trace(culprit=_culprit(ranked[0], worst))
 
         def passes(other: Draft, runner: Runner = device) -> bool:
-            outputs = try_model(
-                reference, runner, other.model, "candidate", draft.options.class_axes()
-            ).outputs
+            outputs = try_model(reference, runner, other.model, "candidate", draft.options).outputs
             return gate.passes(outputs, draft.options, rounding)
 
         has_failed = drift is not None and not gate.passes(drift.outputs, draft.options, rounding)
