@@ -57,7 +57,7 @@ def _check(
     if limits.per_sample and found.worst:
         value, where = found.worst[0].value, f"on {found.worst[0].place}"
     stated = f"Output {naming(outputs)} has a {figure.spell(value)} {where}{_both_scores(found)}"
-    if figure.allows(round(value, 12), limit):
+    if figure.allows(value, limit) or math.isclose(value, limit):  # 3 of 300 is within 0.01
         yield Check(option, name, "pass", f"{stated}, within {limit:g}.")
         if _is_guessing(found):
             message = f"The original's accuracy, {found.original:.3g}, is no better than a guess."

@@ -6,7 +6,7 @@ import numpy as np
 
 from act_rewrite.measure.drift.comparison import Comparison
 from act_rewrite.measure.drift.layout import layouts_of, named_sizes
-from act_rewrite.measure.drift.padding import Trimmer
+from act_rewrite.measure.drift.padding import Trimmer, without_filler
 from act_rewrite.measure.inputs.record import Record
 from act_rewrite.measure.inputs.samples import Samples
 from act_rewrite.measure.tasks import Tasks
@@ -28,19 +28,23 @@ class Ledger:
 
     def add(self, record: Record, expected: Values, actual: Values) -> None:
         sizes = named_sizes(self._model, record.feed)
-        self._whole.add(expected, actual, sizes)
         alike = [
             name
             for name, value in expected.items()
             if isinstance(value, np.ndarray) and getattr(actual.get(name), "shape", None) == value.shape
         ]
+
+        def whole(outputs: Values) -> Values:
+            return outputs | {name: without_filler(outputs[name], record) for name in alike}
+
+        def unpadded(outputs: Values) -> Values:
+            if not record.masks:
+                return whole(outputs)
+            return outputs | {name: self._trimmer.rows(name, outputs[name], record) for name in alike}
+
+        self._whole.add(whole(expected), whole(actual), sizes)
         if self._unpadded:
-            padded = alike if record.masks or record.filler else []
-            old, new = (
-                outputs | {name: self._trimmer.rows(name, outputs[name], record) for name in padded}
-                for outputs in (expected, actual)
-            )
-            self._unpadded.add(old, new, sizes)
+            self._unpadded.add(unpadded(expected), unpadded(actual), sizes)
         self._tasks.add(len(self._names), record, expected, actual, alike)
         self._names.append(record.name)
         self._is_our_padding |= record.is_our_padding

@@ -63,6 +63,13 @@ def test_what_overflowed_fits_and_float32_is_unchanged(name):
     assert np.linalg.norm(after["y"] - expected) < 1e-2 * np.linalg.norm(expected)
 
 
+def test_a_factor_passes_a_cast_between_floats_and_goes_into_no_integer():
+    nodes = "s = Mul(x, x) c = Cast<to=1>(s) y = Sqrt(c)"
+    assert measured(model(nodes), fit_float16=True, inputs="x.npy").verdict == "pass"
+    nodes = "i = Cast<to=7>(x) s = Mul(i, i) c = Cast<to=1>(s) y = Sqrt(c)"
+    assert codes(measured(model(nodes), fit_float16=True, inputs="x.npy").failures) == ["float16-overflow"]
+
+
 def test_a_scale_that_is_there_already_takes_the_factor_back():
     result = measured(model(OVERFLOWING["a sum and then a scale"]), fit_float16=True, inputs="x.npy")
     (value,) = result.float16.rescaled

@@ -20,8 +20,7 @@ class Trimmer:
 
     def rows(self, name: str, value: NDArray[Any], record: Record) -> list[NDArray[Any]]:
         """Each keeps the value's rank. A value that has no batch axis is one row."""
-        batches = {len(each) for each in _arrays(record) if each.ndim > 1 or record.by_row}
-        if not value.ndim or len(value) not in batches:
+        if not _is_a_batch(value, record):
             return [value]
         rows = [value[row : row + 1] for row in range(len(value) - record.filler)]
         if name in record.feed:
@@ -75,8 +74,15 @@ class Trimmer:
         return {size for each in tensors(self._model.proto) if each.data_type in FLOATS for size in each.dims}
 
 
-def _arrays(record: Record) -> list[NDArray[Any]]:
-    return [each for each in record.feed.values() if isinstance(each, np.ndarray) and each.ndim]
+def without_filler(value: NDArray[Any], record: Record) -> NDArray[Any]:
+    return value[: -record.filler] if record.filler and _is_a_batch(value, record) else value
+
+
+def _is_a_batch(value: NDArray[Any], record: Record) -> bool:
+    if record.by_row:
+        return value.shape[:1] == (len(record.origins) + record.filler,)
+    arrays = (each for each in record.feed.values() if isinstance(each, np.ndarray))
+    return any(each.ndim > 1 and each.shape[:1] == value.shape[:1] for each in arrays)
 
 
 def _has_two_sides(record: Record) -> bool:

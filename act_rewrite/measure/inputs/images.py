@@ -70,7 +70,7 @@ class ImageInputs:
                 raise FileError(f"{group[0]} and the rest of its batch of {self._batch} differ in size.")
             feed = self._feed(filled(np.stack(images), self._batch), preprocessor, group[0])
             origins = [_origin(each, root, labeller) for each in group]
-            yield Record(feed, origins, self._has_batch, self._batch - len(group), is_our_padding=True)
+            yield Record(feed, origins, self._has_batch, self._batch - len(group))
 
     def _feed(self, pixels: NDArray[np.uint8], preprocessor: Preprocessor, file: Path) -> Sample:
         """A model that takes bytes scales them itself."""

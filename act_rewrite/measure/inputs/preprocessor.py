@@ -17,10 +17,9 @@ MOST_PIXELS = 1 << 27
 _BILINEAR = 2
 _NEVER_CROPPED_FROM = 384  # ConvNeXt's rule, from which `crop_pct` comes
 _SQUARE_THOUGH_CROPPED = ("deit", "beit")
-# Padding is that of a batch, and the last ones are for labels.
 _KNOWN_STEPS = {
     *("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb", "do_flip_channel_order"),
-    *("do_convert_annotations", "do_reduce_labels"),
+    *("do_convert_annotations", "do_reduce_labels"),  # these two are for labels
 }
 
 
@@ -72,14 +71,14 @@ def read_preprocessor(path: Path) -> Preprocessor:
         crop = (
             _pair(settings["crop_size"]) if settings.get("do_center_crop", "crop_size" in settings) else None
         )
-        if (side := size.get("shortest_edge")) and "crop_pct" in settings and not crop:
-            size, crop = {"shortest_edge": int(side / settings["crop_pct"])}, (side, side)
+        if (side := size.get("shortest_edge")) and "crop_pct" in settings:
+            size, crop = {"shortest_edge": int(side / settings["crop_pct"])}, crop or (side, side)
             size = {"height": side, "width": side} if side >= _NEVER_CROPPED_FROM else size
         normalises = settings.get("do_normalize", "image_mean" in settings)
         mean, deviation = (settings["image_mean"], settings["image_std"]) if normalises else (0, 1)
         if not np.all(np.float32(deviation)):
             raise ValueError("its image_std is 0")
-        steps = {key for key, value in settings.items() if key.startswith("do_") and value}
+        steps = {key for key, value in settings.items() if key.startswith(("do_", "include_")) and value}
         return Preprocessor(
             exact=_pair(size) if "height" in size else None,
             shortest=int(size.get("shortest_edge", 0)) or None,

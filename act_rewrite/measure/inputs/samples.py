@@ -41,7 +41,7 @@ class Samples:
 
     @cached_property
     def has_padding(self) -> bool:
-        return any(each.masks or each.filler for each in self.records)
+        return any(each.masks for each in self.records)
 
     def halves(self) -> tuple[Self, Self | None, Self]:
         """Some to search on, others to confirm on if there are any, and both together."""

@@ -20,7 +20,7 @@ from act_rewrite.targets import Installed, find_target
 
 class Chain:
     def __init__(self, options: CompareOptions, workers: Callable[[], Worker]) -> None:
-        self._options = recast(options, CompareOptions, latency=False, max_slowdown=None).without_tasks()
+        self._options = recast(options, CompareOptions, latency=False, max_slowdown=None)
         self._workers, self._target = workers, find_target(options.target)
         self._passages: dict[Path, Passages] = {}
 

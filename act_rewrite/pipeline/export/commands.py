@@ -96,15 +96,17 @@ def rewrite_all(
 ) -> Result:
     resolve_forms(options)
     output = _output_for(paths, options)
-    export = export_of(paths, options, [output, *(each.path for each in callers.writes)])
+    export = export_of(paths, options, output)
     _preflight(export, options, callers)
     if not options.dry_run:
-        check_destination(output, callers + _footprint(export) + Footprint(export.companions))
+        check_destination(output, callers + Footprint([*export.reads, *export.companions]))
 
     # A member saves nothing by itself: it is written into the mirror, and that is saved or not.
     tour = _Tour[Options](export, recast(options, _ForOneOfSeveral, dry_run=True), workers, progress)
     place = Path(tempfile.gettempdir(), "dry-run") if options.dry_run else output
-    with mirror(place, export.root, () if options.dry_run else export.companions) as folder:
+    reports = {os.path.realpath(each.path) for each in callers.writes}
+    copied = [each for each in export.companions if os.path.realpath(each) not in reports]
+    with mirror(place, export.root, () if options.dry_run else copied) as folder:
         for member in export.members:
             with writing(output):
                 (file := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
@@ -131,10 +133,12 @@ def compare_all(
     callers: Footprint,
 ) -> Result:
     """Models pair by their paths in the two folders."""
-    export = export_of([first], options, [second] if second.resolve() != first.resolve() else [])
-    others = {each.relative_to(second).as_posix(): each for each in files_of(second, []) if is_a_model(each)}
-    twins = export_of([second], options, []) if others else Export(second, [], [])
-    _preflight(export, options, callers + _footprint(twins))
+    export = export_of([first], options, second)
+    others = {
+        each.relative_to(second).as_posix(): each for each in files_of(second, first) if is_a_model(each)
+    }
+    twins = export_of([second], options, first).reads if others else []
+    _preflight(export, options, callers + Footprint(twins))
 
     tour, findings = _Tour(export, options, workers, progress), list[Check | Notice]()
     for member in export.members:
@@ -159,8 +163,4 @@ def _output_for(paths: Sequence[Path], options: Options) -> Path:
 
 def _preflight(export: Export, options: CompareOptions, others: Footprint) -> None:
     check_names(export, options)
-    (others + _footprint(export)).check()
-
-
-def _footprint(export: Export) -> Footprint:
-    return Footprint(list(dict.fromkeys(file for each in export.members for file in each.reads)))
+    (others + Footprint(export.reads)).check()

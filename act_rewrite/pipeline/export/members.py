@@ -52,6 +52,12 @@ class Export:
     def encoders(self) -> set[Path]:
         return {each.encoder for each in self.members if each.encoder}
 
+    @property
+    def reads(self) -> list[Path]:
+        """What no report may replace. Any other file in the folder may well be an older report."""
+        settings = (each for each in self.companions if any(map(each.match, _SETTINGS)))
+        return list({*settings, *(file for each in self.members for file in each.reads)})
+
     def data_name(self, member: Member) -> str | None:
         """Weights keep their file's name, by which some loaders fetch them, if it is theirs alone."""
         users = Counter(file for each in self.members for file in each.data_files)
@@ -59,10 +65,10 @@ class Export:
         return own[0].name if len(own) == len(member.data_files) == 1 else None
 
 
-def export_of(paths: Sequence[Path], options: CompareOptions, written: Sequence[Path]) -> Export:
-    """One folder, or some models. What the run itself has `written` is no part of it."""
+def export_of(paths: Sequence[Path], options: CompareOptions, other: Path | None = None) -> Export:
+    """One folder, or some models. The `other` folder of the run is no part of it, even if it lies inside."""
     if len(paths) == 1 and paths[0].is_dir():
-        root, files = paths[0], files_of(paths[0], written)
+        root, files = paths[0], files_of(paths[0], other)
         if not (models := [*filter(is_a_model, files)]):
             raise FileError(f"{root} is a folder that holds no .onnx file.")
     elif folders := [each for each in paths if each.is_dir()]:
@@ -82,11 +88,11 @@ def export_of(paths: Sequence[Path], options: CompareOptions, written: Sequence[
     return Export(root, members, [each for each in files if each not in taken])
 
 
-def files_of(folder: Path, written: Sequence[Path]) -> list[Path]:
-    """Without the outputs of this run or of an earlier one."""
-    ours = {os.path.realpath(each) for each in written}
+def files_of(folder: Path, other: Path | None = None) -> list[Path]:
+    """Without the output of an earlier run."""
+    ours = other and os.path.realpath(other)
     return visible_files(
-        folder, lambda each: os.path.realpath(each) in ours or os.path.lexists(each / MANIFEST)
+        folder, lambda each: os.path.realpath(each) == ours or os.path.lexists(each / MANIFEST)
     )
 
 

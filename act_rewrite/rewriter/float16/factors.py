@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnx import TensorProto
+
 from act_rewrite.model.opsets import MOVE_VALUES
 from act_rewrite.model.scope import Node, Scope
 
@@ -53,7 +55,7 @@ def law_of(scope: Scope, node: Node) -> Law | None:
     op, every = node.op, tuple(index for index, name in enumerate(node.inputs) if name)
     if node.refers_to_caller:
         return None
-    if op in _LINEAR:
+    if op in _LINEAR or (op == "Cast" and node.attributes.get("to") == TensorProto.FLOAT):
         return Law((Term((0,), 1),))
     if op in _ALL_ALIKE or (op == "Clip" and scope.opset >= 11):
         return Law((Term(every, 1),))

@@ -41,7 +41,7 @@ def regions_of(
         for (number, name), peak in peaks.items()
         if number == scope.number and peak > (FLOAT16_MAX if (number, name) in masked else LIMIT)
     }
-    obstacles = {name: _obstacle(scope, name) for name in large}
+    obstacles = {name: _obstacle(scope, name, peaks) for name in large}
     tight = {name: peak for name, peak in large.items() if obstacles[name] and peak <= FLOAT16_MAX}
     for values in (tight, {name: peak for name, peak in large.items() if name not in tight}):
         for names in _connected(scope, values):
@@ -56,21 +56,24 @@ def regions_of(
                 )
 
 
-def _obstacle(scope: Scope, name: str) -> str | None:
+def _obstacle(scope: Scope, name: str, floats: Collection[Place]) -> str | None:
     stored, producer = scope.stored(name), scope.producers.get(name)
     if name in scope.outputs or not (producer or (stored and not stored.overridable)):
         return f"'{name}' is an input or an output"
-    if (
-        producer
-        and not stored
-        and not ((law := law_of(scope, producer)) and any(each.power for each in law.terms))
-    ):
+    if producer and not stored and not _scales_its_result(scope, producer, floats):
         return f"no factor before the {producer.op} at '{producer.name}' makes its result smaller"
     for node in scope.consumers.get(name, ()):
         law = law_of(scope, node)
         if not (law and all(law.takes(index) for index, each in enumerate(node.inputs) if each == name)):
             return f"no factor passes through the {node.op} at '{node.name}'"
     return None
+
+
+def _scales_its_result(scope: Scope, node: Node, floats: Collection[Place]) -> bool:
+    if node.op == "Cast" and (scope.number, node.inputs[0]) not in floats:
+        return False
+    law = law_of(scope, node)
+    return law is not None and any(each.power for each in law.terms)
 
 
 def _touching(scope: Scope, name: str) -> list[Node]:
