@@ -23,18 +23,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 CACHE = Path(__file__).parent.parent / ".cache" / "models"
 
-SENTENCES = [
-    "The train to the coast leaves at nine.",
-    "She planted tomatoes along the south wall.",
-    "Our server ran out of memory last night.",
-    "A warm front will bring rain on Friday.",
-    "He forgot his umbrella at the library.",
-    "The committee postponed its vote again.",
-    "Fresh bread tastes best with butter.",
-    "Two deer crossed the road before dawn.",
-    "Please send the report by email.",
-    "The orchestra tuned up while we found our seats.",
-]
+TEXTS = Path(__file__).with_name("sentences.txt")
+SENTENCES = TEXTS.read_text("utf-8").splitlines()[:10]
 
 
 def fetch(name: str) -> Path:

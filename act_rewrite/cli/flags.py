@@ -48,15 +48,6 @@ SELECTION = [
     _switch(
         "--portable", "Lower contrib activations to standard ops. The default when nothing else is selected."
     ),
-    _flag(
-        "--avoid",
-        "Rewrite for a target that lacks these ops. `contrib` means every non-standard op.",
-        metavar="OP[,OP]",
-        multiple=True,
-    ),
-    _flag(
-        "--opset", "Write the model at this opset, up or down, from 11 to the newest.", type=int, metavar="N"
-    ),
     _switch(
         "--fuse", "Fold activations into the Conv, Gemm or bias before them, as onnxruntime's fused ops."
     ),
@@ -77,6 +68,20 @@ SELECTION = [
         "--freeze-initializers", "Take initializers that are also inputs as constants, and drop those inputs."
     ),
     _switch("--qdq", "In a site between Q/DQ pairs, quantise each new edge too."),
+    _flag("--only", "Rewrite only the sites whose name matches.", metavar="GLOB", multiple=True),
+    _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
+    _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
+]
+PORTING = [
+    _flag(
+        "--avoid",
+        "Rewrite for a target that lacks these ops. `contrib` means every non-standard op.",
+        metavar="OP[,OP]",
+        multiple=True,
+    ),
+    _flag(
+        "--opset", "Write the model at this opset, up or down, from 11 to the newest.", type=int, metavar="N"
+    ),
     _switch("--fit-float16", "Rescale by powers of two where a value on the samples would overflow float16."),
     _flag(
         "--unfuse",
@@ -84,9 +89,6 @@ SELECTION = [
         metavar="GLOB",
         multiple=True,
     ),
-    _flag("--only", "Rewrite only the sites whose name matches.", metavar="GLOB", multiple=True),
-    _flag("--skip", "Leave the sites whose name matches.", metavar="GLOB", multiple=True),
-    _switch("--allow-missing", "Pass even if a named activation has no site that can take the form."),
 ]
 TARGET = [
     _flag(
@@ -203,26 +205,32 @@ REPORTS = [
 ]
 CONFIGURATION = [_path("--config", "A TOML file of options. [default: [tool.act-rewrite] in pyproject.toml]")]
 
-REWRITE = {
-    "What to rewrite": SELECTION,
-    "Target": TARGET,
-    "Output": OUTPUT,
-    "Inputs": INPUTS,
-    "Running": RUNNING + VERIFYING + TRACING,
-    "Gate": GATE,
-    "Reports": REPORTS,
-    "Configuration": CONFIGURATION,
-}
+_COMMON = ("gelu", "target", "avoid", "auto", "inputs", "max_rel_l2", "output")
+
+
+def _common_first(groups: dict[str, list[click.Option]]) -> dict[str, list[click.Option]]:
+    by_name = {each.name: each for options in groups.values() for each in options}
+    rest = {
+        title: [each for each in options if each.name not in _COMMON] for title, options in groups.items()
+    }
+    return {"Common": [by_name[name] for name in _COMMON if name in by_name], **rest}
+
+
+_MEASURING = {"Your data": INPUTS, "Limits": GATE, "Finding the culprit": TRACING, "Reports": REPORTS}
+
+REWRITE = _common_first(
+    {
+        "Getting onto a runtime": TARGET + PORTING,
+        "Choosing forms": SELECTION,
+        **_MEASURING,
+        "Saving": OUTPUT,
+        "Running": RUNNING + VERIFYING,
+        "Configuration": CONFIGURATION,
+    }
+)
+COMPARE = _common_first({"Target": TARGET, **_MEASURING, "Running": RUNNING, "Configuration": CONFIGURATION})
 INSPECT = {
     "Target": TARGET[:1] + [each for each in RUNNING if each.name in ("provider_options", "timeout")],
     "Inputs, for a target that is run": [each for each in INPUTS if each.name != "save_inputs"],
     "Reports": REPORTS,
-}
-COMPARE = {
-    "Target": TARGET,
-    "Inputs": INPUTS,
-    "Running": RUNNING + TRACING,
-    "Gate": GATE,
-    "Reports": REPORTS,
-    "Configuration": CONFIGURATION,
 }

@@ -27,6 +27,7 @@ from act_rewrite.runtimes.protocol import Values
 
 STATES, MASK = "encoder_hidden_states", "encoder_attention_mask"
 _MOST_TOKENS = 12
+_FOLLOWS = re.compile(f"input_ids|mask|position|{STATES}")
 _KIND_OF_DECODER = re.compile("_with_past|_merged")
 
 
@@ -64,13 +65,19 @@ def is_a_decoder(model: Model) -> bool:
     return any(name == STATES or (is_cache(name) and "encoder" in name) for name in names)
 
 
-def encoder_beside(decoder: Path) -> Path | None:
-    """The one of the same precision, such as encoder_model_int8 for decoder_model_merged_int8."""
-    siblings = [
-        each for each in decoder.parent.glob("[!.]*.onnx") if "encoder" in each.name and each != decoder
-    ]
-    twin = decoder.with_name(_KIND_OF_DECODER.sub("", decoder.name).replace("decoder", "encoder"))
-    return twin if twin in siblings else min(siblings, key=lambda each: (len(each.name), each), default=None)
+def encoder_of(decoder: Model) -> Path | None:
+    """That beside it of the nearest name, such as encoder_model_int8 for decoder_model_merged_int8.
+
+    None for a model that takes more than tokens and what follows from them, as an image generator does.
+    """
+    names, path = [each.name for each in decoder.proto.graph.input], decoder.path
+    is_known = all(is_cache(name) or _FOLLOWS.search(name) for name in names)
+    if not (is_a_decoder(decoder) and is_known and any("input_ids" in name for name in names)):
+        return None
+    siblings = [each for each in path.parent.glob("[!.]*.onnx") if "encoder" in each.name and each != path]
+    twin = _KIND_OF_DECODER.sub("", path.stem).replace("decoder", "encoder")
+    alike = [each for each in siblings if twin.startswith(each.stem) or len(siblings) == 1]
+    return max(alike, key=lambda each: len(each.stem), default=None)
 
 
 def starter_beside(decoder: Path) -> Path:

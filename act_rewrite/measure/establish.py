@@ -8,8 +8,7 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.decoding import (
     Loadable,
     decoder_samples,
-    encoder_beside,
-    is_a_decoder,
+    encoder_of,
     passages,
     starter_beside,
 )
@@ -46,7 +45,7 @@ def _given(runner: Runner, model: Model, options: CompareOptions, label: str) ->
     if isinstance(options.inputs, Samples):
         return options.inputs
     is_for_an_encoder = kind_of(options.inputs_path, model) in ("text", "images")
-    if is_for_an_encoder and is_a_decoder(model) and (path := encoder_beside(model.path)):
+    if is_for_an_encoder and (path := encoder_of(model)):
         encoder = establish(runner, read_model(path), options, "encoder")
         first = model if starter_beside(model.path) == model.path else read_model(starter_beside(model.path))
         starter = Loadable(runner, first, label)

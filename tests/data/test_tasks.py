@@ -136,7 +136,7 @@ MASK = np.arange(4) < np.array([[1], [1], [2], [1], [4], [1]])
 def test_padding_is_left_out_of_tasks_and_shown_beside_the_drift():
     new = np.where(MASK[..., None], -OLD, OLD)
     extra = {"attention_mask": MASK.astype(int), "labels": OLD.argmax(-1)}
-    result = given(OLD, new, extra=extra, max_kl=99, max_score_drop=1 - 1e-9)
+    result = given(OLD, new, extra=extra, max_kl=99, max_score_drop=0.9)
     output = result.drift.outputs[0]
     assert output.task["kl"].value == pytest.approx(kl(OLD, new)[MASK].mean())
     assert (output.task["score_drop"].value, codes(result.failures)) == (1, ["max-score-drop"])

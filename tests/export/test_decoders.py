@@ -85,6 +85,21 @@ def test_a_decoder_without_its_encoder_says_so():
     assert all("no-encoder" in codes(each.warnings) for each in measured("export").models)
 
 
+def test_a_model_that_takes_more_than_tokens_is_not_fed():
+    signature = f"(float[B,S,{WIDTH}] encoder_hidden_states, int64[1] timestep) => (float[B,S,{WIDTH}] y)"
+    build("y = Relu(encoder_hidden_states)", signature, path="export/unet.onnx")
+    unet = by_name(measured("export"))["unet.onnx"]
+    assert (unet.verdict, unet.inputs.encoder, codes(unet.warnings)[-1]) == ("pass", None, "no-encoder")
+
+
+def test_each_precision_has_its_own_encoder():
+    for name in ("encoder_model", "decoder_model"):
+        Path(f"export/{name}_q8.onnx").write_bytes(Path(f"export/{name}.onnx").read_bytes())
+    found = by_name(measured("export", inputs="in.txt"))
+    encoders = [found[f"decoder_model{each}.onnx"].inputs.encoder for each in ("", "_q8")]
+    assert encoders == ["export/encoder_model.onnx", "export/encoder_model_q8.onnx"]
+
+
 def test_a_decoder_that_its_encoder_cannot_feed_does_not_pass():
     edit("export", forms={"relu": "keep"}, output="out")
     signature = f"(int64[B,S] input_ids) => (float[B,S,{WIDTH}] other)"

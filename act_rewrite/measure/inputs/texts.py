@@ -35,7 +35,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), start=1):
                 if not _is_text(line):
-                    raise FileError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.")
+                    raise FileError(
+                        f"{path}, line {number} is not UTF-8 text, or has a NUL. Save it as UTF-8."
+                    )
                 if len(line) > _LONGEST_LINE:
                     raise FileError(
                         f"{path}, line {number} is past the limit of {_LONGEST_LINE:,} characters."
@@ -65,5 +67,5 @@ def _fields(line: str, place: str) -> dict[str, Any]:
         raise FileError(f"{place} must be an object with the key 'text'.{keys}")
     for key, value in (("text", fields["text"]), ("text_pair", fields.get("text_pair") or "")):
         if not (isinstance(value, str) and _is_text(value)):
-            raise FileError(f"{place}: '{key}' must be a string of text, not {value!r:.40}.")
+            raise FileError(f"{place}: '{key}' must be a string with no NUL, not {value!r:.40}.")
     return fields

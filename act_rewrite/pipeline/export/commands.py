@@ -2,89 +2,30 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
-from act_rewrite.errors import CannotMeasure, UsageError
+from act_rewrite.errors import UsageError
 from act_rewrite.files import Footprint, writing
 from act_rewrite.model.mirror import check_destination, mirror, publish_folder
 from act_rewrite.options import CompareOptions, Options, recast
 from act_rewrite.pipeline import compare, rewrite
-from act_rewrite.pipeline.export.chaining import Chain
-from act_rewrite.pipeline.export.joining import check_found_somewhere, joined, with_checks
-from act_rewrite.pipeline.export.members import Export, Member, export_of, files_of, is_a_model
-from act_rewrite.pipeline.export.narrowing import check_names, narrowed
+from act_rewrite.pipeline.export.joining import check_found_somewhere, joined
+from act_rewrite.pipeline.export.members import Export, export_of, files_of, is_a_model
+from act_rewrite.pipeline.export.narrowing import check_names
+from act_rewrite.pipeline.export.tour import Tour
 from act_rewrite.progress import Progress
 from act_rewrite.result import Check, Notice, Result
 from act_rewrite.rewriter.request import resolve_forms
 from act_rewrite.runtimes.worker import Worker
 
-_Options = TypeVar("_Options", bound=CompareOptions)
-
-_NO_ENCODER = Notice(
-    "no-encoder", "No encoder lies beside this decoder, so its drift is not measured end to end."
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class _ForOneOfSeveral(Options):
     is_for_one_of_several: ClassVar[bool] = True
-
-
-class _Tour(Generic[_Options]):
-    """It keeps what the models that are done have to give to those that follow."""
-
-    def __init__(
-        self, export: Export, options: _Options, workers: Callable[[], Worker], progress: Progress
-    ) -> None:
-        self._export, self._options, self._workers, self._progress = export, options, workers, progress
-        self._chain = Chain(options, workers)
-        self._changed: dict[Path, Path] = {}
-        self.results: dict[str, Result] = {}
-
-    def visit(
-        self,
-        member: Member,
-        new: Path,
-        job: Callable[[_Options, Worker, Progress], Result],
-        *,
-        runs: bool = True,
-    ) -> None:
-        """After the `job`, the changed model is at `new`."""
-
-        def progress(task: str, done: float = 0, total: float | None = None) -> None:
-            self._progress(f"{member.name}: {task}", done, total)
-
-        options, obstacles = narrowed(self._options, member, self._export), list[Check]()
-        if member.encoder and runs:
-            options = replace(options, dims={}, shapes={}, ranges={}, tokenizer=None, preprocessor=None)
-            try:
-                exact = any(
-                    one.code == "accuracy-level" for each in self.results.values() for one in each.warnings
-                )
-                options = replace(
-                    options, inputs=self._chain.samples(member, self._changed, progress, exact_products=exact)
-                )
-            except CannotMeasure as obstacle:
-                options = replace(options, inputs=None)
-                message = f"Its encoder could not feed it. {obstacle}"
-                obstacles.append(Check(obstacle.code, "end to end", "inconclusive", message))
-        with self._workers() as worker:
-            if runs:
-                worker.start_early()
-            result = job(options, worker, progress)
-        self._changed[member.path] = new
-        result = with_checks(result, [*obstacles, *result.checks])
-        self.results[member.name] = replace(result, warnings=list(self._warnings(member, result)))
-
-    def _warnings(self, member: Member, result: Result) -> Iterator[Notice]:
-        is_gated_later = member.path in self._export.encoders and self._options.drift_limits()
-        yield from (each for each in result.warnings if not (each.code == "no-limit" and is_gated_later))
-        if member.is_a_decoder and not member.encoder and result.drift:
-            yield _NO_ENCODER
 
 
 def rewrite_all(
@@ -102,7 +43,7 @@ def rewrite_all(
         check_destination(output, callers + Footprint([*export.reads, *export.companions]))
 
     # A member saves nothing by itself: it is written into the mirror, and that is saved or not.
-    tour = _Tour[Options](export, recast(options, _ForOneOfSeveral, dry_run=True), workers, progress)
+    tour = Tour[Options](export, recast(options, _ForOneOfSeveral, dry_run=True), workers, progress)
     place = Path(tempfile.gettempdir(), "dry-run") if options.dry_run else output
     reports = {os.path.realpath(each.path) for each in callers.writes}
     copied = [each for each in export.companions if os.path.realpath(each) not in reports]
@@ -140,7 +81,7 @@ def compare_all(
     twins = export_of([second], options, first).reads if others else []
     _preflight(export, options, callers + Footprint(twins))
 
-    tour, findings = _Tour(export, options, workers, progress), list[Check | Notice]()
+    tour, findings = Tour(export, options, workers, progress), list[Check | Notice]()
     for member in export.members:
         if twin := others.pop(member.name, None):
             tour.visit(member, twin, partial(compare.run, member.path, twin, callers=Footprint()))
@@ -153,6 +94,8 @@ def compare_all(
 
 
 def _output_for(paths: Sequence[Path], options: Options) -> Path:
+    if options.output is not None and is_a_model(Path(options.output)):
+        raise UsageError(f"--output {options.output} names a model, and these need a folder to go to.")
     if options.output is not None:
         return Path(options.output)
     if not (options.dry_run or paths[0].is_dir()):

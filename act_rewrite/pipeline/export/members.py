@@ -9,7 +9,7 @@ from pathlib import Path
 
 from act_rewrite.errors import FileError, UsageError
 from act_rewrite.files import visible_files
-from act_rewrite.measure.decoding import encoder_beside, is_a_decoder, starter_beside
+from act_rewrite.measure.decoding import encoder_of, is_a_decoder, starter_beside
 from act_rewrite.model.mirror import MANIFEST
 from act_rewrite.model.reader import read_model
 from act_rewrite.model.scope import index_scopes
@@ -115,6 +115,6 @@ def _member(path: Path, root: Path, options: CompareOptions) -> Member:
         data_files=[path.parent / location for location in model.sources if location != EMBEDDED],
         reads=list(reads_of([model], options)),
         is_a_decoder=decodes,
-        encoder=encoder_beside(path) if decodes else None,
+        encoder=encoder_of(model),
         starter=starter_beside(path) if decodes else path,
     )
