@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from act_rewrite import targets
 from act_rewrite.cli import flags
+from tests import language
 from tests.helpers import FUSED, ROOT, TRANSFORMER, cli, found
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,8 +23,8 @@ def page(name):
     return (ROOT / "docs" / name).read_text("utf-8")
 
 
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+def blocks(text, syntax):
+    return re.findall(rf"```{syntax}\n(.*?)```", text, re.DOTALL)
 
 
 def test_the_table_of_forms_is_current():
@@ -41,8 +43,9 @@ def test_every_option_is_in_the_reference():
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text("utf-8"))
-    assert not [each for each in targets if not (path.parent / each).exists()]
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+        headings = re.findall(r"^#+ (.*)", (path.parent / (file or path.name)).read_text("utf-8"), re.M)
+        assert anchor in ("", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings))
 
 
 @pytest.fixture
@@ -63,6 +66,27 @@ def test_the_ci_recipes_run(recipe, files, a_users_repository):
     }
     subprocess.run(command, shell=True, check=True, env=environment)
     assert all(Path(each).stat().st_size for each in [*files, "deploy.onnx"])
+
+
+def recipe_for(title):
+    """Its arguments."""
+    return blocks(page("ci.md").split(f"## {title}")[1], "sh")[0].removeprefix("act-rewrite ")
+
+
+def test_the_recipes_for_text_run():
+    language.write("sentences.txt", *language.sentences(24))
+    language.tokenizer("minilm/tokenizer.json")
+    language.text_model("minilm/onnx/model.onnx")
+    language.export("flan-t5")
+    for title in ("An embedding model", "An encoder-decoder export"):
+        assert cli(*shlex.split(recipe_for(title)), "--no-latency").exit_code == 0
+    assert (Path("deploy.onnx").exists(), Path("deploy/tokenizer.json").exists()) == (True, True)
+
+
+def test_the_examples_of_samples_and_a_score_run():
+    Path("mine.py").write_text(blocks(page("inputs.md"), "python")[0] + blocks(page("tasks.md"), "python")[0])
+    options = ["--inputs=mine.py", "--score=mine.py", "--max-score-drop=1e-3", "--no-latency", "--dry-run"]
+    assert "3 samples from mine.py" in cli(TRANSFORMER, *options).stdout
 
 
 def test_the_example_of_a_target_works():
