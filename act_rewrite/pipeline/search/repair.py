@@ -24,6 +24,7 @@ from act_rewrite.result import Culprit, Repair
 
 _MOST_SAMPLES = 8
 _MOST_TRIED_WHOLE = 3
+_FOR_LOOKING = 2 / 3  # of the time. A fault that a further sample showed later could not be repaired
 _HELPS = 0.8  # a drift must fall to this share
 _RUINED = 0.1  # past this drift, outputs say nothing of whether one fault of several has gone
 
@@ -52,9 +53,10 @@ class Repairer:
 
     def run(self) -> bool:
         """Whether the draft now passes on the first samples."""
-        reference = self._hearing.reference
+        reference, started = self._hearing.reference, monotonic()
+        too_late_to_look = started + _FOR_LOOKING * (self._deadline - started)
         for number in range(min(len(reference.samples), _MOST_SAMPLES)):
-            if number and monotonic() > self._deadline:
+            if number and monotonic() > too_late_to_look:
                 break
             one = reference.on(reference.samples.only([number]))
             current = self._try(self.draft, one)
