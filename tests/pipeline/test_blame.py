@@ -104,3 +104,12 @@ def test_unfusing_changes_no_number_and_a_pattern_that_matches_nothing_is_said()
         ["unused-filter"],
     )
     assert (run(result.output) == run(path)).all()
+
+
+def test_a_right_shape_does_not_clear_the_value_that_it_was_taken_from():
+    rest = "s = Shape(a) t = Abs(s) b = Neg(a) c = Neg(b) d = Neg(c) y = Reshape(d, t)"
+    old, new = (
+        build(f"[scale] a = Mul(x, {factor}) {rest}", opset=opset, path=f"{opset}.onnx")
+        for factor, opset in ((2.0, 17), (3.0, 18))
+    )
+    assert compared(old, new, trace=True).trace.culprit.name == "scale"

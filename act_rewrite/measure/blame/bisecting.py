@@ -4,18 +4,19 @@ A value that is made an output is no longer fused, which may hide a fault. So a 
 ever moves the search downstream, and every piece that is kept has been seen to be wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from act_rewrite.measure.blame.bench import Bench
 from act_rewrite.model.cutting import needed_for
 from act_rewrite.model.scope import Node
 
 _SIZES_OF_A_FUSION = (1, 2, 4, 8, 16, 32)
+_BLIND_TO_VALUES = ("Shape", "Size")  # that these are right says nothing of what they read
 
 
 def first_wrong(bench: Bench, wrong: Node, error: float, bar: float) -> tuple[Node, float]:
     """As `git bisect` does it: try the node that has half of the suspects among its ancestors."""
-    ancestry = _ancestry(bench)
+    ancestry, vouched_for = _ancestry(bench), _ancestry(bench, stopping_at=_BLIND_TO_VALUES)
     suspects, untried = ancestry[wrong], [node for node in ancestry if bench.results(node)]
 
     def imbalance(node: Node) -> float:
@@ -27,7 +28,7 @@ def first_wrong(bench: Bench, wrong: Node, error: float, bar: float) -> tuple[No
         if found is not None and found > bar:
             wrong, error, suspects = node, found, suspects & ancestry[node]
         elif found is not None:
-            suspects &= ~ancestry[node]
+            suspects &= ~vouched_for[node]
     return wrong, error
 
 
@@ -77,12 +78,13 @@ def _nearest(bench: Bench, last: Node, among: set[Node], count: int) -> list[Nod
     return sorted(taken, key=lambda node: node.turn)
 
 
-def _ancestry(bench: Bench) -> dict[Node, int]:
+def _ancestry(bench: Bench, stopping_at: Container[str] = ()) -> dict[Node, int]:
     """For each node that computes, a bit for itself and for each such node before it, by their turns."""
     scope, found = bench.scope, dict[Node, int]()
     for node in scope.order:
         if not scope.stored(node.outputs[0]):
             found[node] = 1 << node.turn
-            for source in (scope.producers[name] for name in node.reads if name in scope.producers):
+            reads = () if node.op in stopping_at else node.reads
+            for source in (scope.producers[name] for name in reads if name in scope.producers):
                 found[node] |= found.get(source, 0)
     return found
