@@ -1,4 +1,7 @@
-"""Decide on a rewrite: from the options, then from what a target says of it, then by a search."""
+"""Decide on a rewrite: from the options, then from what a target says of it, then by a search.
+
+The search is imported only when it is asked for, so that a plain run starts sooner.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +18,6 @@ from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.evidence import Evidence, stopped_by
 from act_rewrite.pipeline.fusing import kernels_for
 from act_rewrite.pipeline.opset import require_known
-from act_rewrite.pipeline.search.search import search_here, search_on_target
 from act_rewrite.pipeline.targeting import installed, listed
 from act_rewrite.pipeline.targeting.venue import venue_of
 from act_rewrite.pipeline.targeting.verdict import Hearing
@@ -78,6 +80,8 @@ def deciding(
                 evidence=job.evidence.plus(installed.findings(hearing.report)),
             )
             if options.auto and hearing.asker.ask(draft.model).runs:
+                from act_rewrite.pipeline.search.search import search_on_target
+
                 draft, hearing, account = search_on_target(draft, hearing)
                 blamed = [Trace(culprit=each.culprit) for each in account.repairs[:1]]
                 job = replace(
@@ -102,6 +106,8 @@ def _in_onnxruntime(
     )
     try:
         if options.auto:
+            from act_rewrite.pipeline.search.search import search_here
+
             draft, basis, account = search_here(draft, runner, target)
             job = replace(job, draft=draft, basis=basis, evidence=Evidence((account,)))
         elif options.fit_float16:

@@ -12,7 +12,6 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.types import shape_of
 from act_rewrite.names import matches, unknown
 from act_rewrite.options import CompareOptions
-from act_rewrite.pipeline.tracing.device import repro_files
 from act_rewrite.targets import file_of
 
 
@@ -21,6 +20,8 @@ def preflight(models: Sequence[Model], options: CompareOptions, others: Footprin
     _check_outputs_named(models[0], options)
     saved = [Destination("--save-inputs", each) for each in _saved_samples(options, others)]
     if options.save_repro is not None:
+        from act_rewrite.pipeline.tracing.device import repro_files
+
         saved += [Destination("--save-repro", each) for each in repro_files(Path(options.save_repro))]
     (others + Footprint(list(reads_of(models, options)), saved)).check()
 

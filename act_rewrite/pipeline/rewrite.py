@@ -22,7 +22,6 @@ from act_rewrite.pipeline.opset import check_opset
 from act_rewrite.pipeline.preflight import preflight
 from act_rewrite.pipeline.requests_met import check_avoided, check_found, note_remaining, note_unfused
 from act_rewrite.pipeline.search.recipe import config_path
-from act_rewrite.pipeline.tracing.rewrites import trace
 from act_rewrite.pipeline.verify import verify, verify_on_target
 from act_rewrite.progress import Progress
 from act_rewrite.result import Drift, Notice, Result
@@ -124,6 +123,8 @@ def _measure(job: Job, saved: Model, options: Options) -> Iterator[Finding]:
             drift = finding if isinstance(finding, Drift) else drift
             yield finding
     if options.trace:
+        from act_rewrite.pipeline.tracing.rewrites import trace
+
         yield from trace(draft, saved, reference, device, drift, rounding)
 
 
