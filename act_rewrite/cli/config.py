@@ -56,8 +56,8 @@ _DISPLACES_WHEN_OFF = {
 def as_typed(context: click.Context) -> Settings:
     return _settings(
         (each, context.params[str(each.name)])
-        for each in context.command.params
-        if each in _KEYS.values()
+        for each in flags.IN_RISING_PRECEDENCE
+        if each in context.command.params
         and context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
     )
 
@@ -71,7 +71,8 @@ def gather(context: click.Context) -> Settings:
             stored.pop(switch, None)
     for name, value in typed.items():
         for displaced in (_DISPLACES if value else _DISPLACES_WHEN_OFF).get(name, ()):
-            stored.pop(displaced, None)
+            if not (displaced == "inputs" and displaced in typed):  # noise must never stand in for those
+                stored.pop(displaced, None)
         stored[name] = stored.get(name, {}) | value if isinstance(value, dict) else value
     if context.params["config"] is None and stored.get("verify", True):
         _refuse_code({name: value for name, value in stored.items() if name not in typed}, context)

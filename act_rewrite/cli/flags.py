@@ -205,6 +205,20 @@ REPORTS = [
 ]
 CONFIGURATION = [_path("--config", "A TOML file of options. [default: [tool.act-rewrite] in pyproject.toml]")]
 
+# Of two flags that exclude each other, the later in this list may displace the earlier.
+IN_RISING_PRECEDENCE = [
+    *SELECTION,
+    *PORTING,
+    *TARGET,
+    *OUTPUT,
+    *INPUTS,
+    *RUNNING,
+    *VERIFYING,
+    *TRACING,
+    *GATE,
+    *REPORTS,
+]
+
 _COMMON = ("gelu", "target", "avoid", "auto", "inputs", "max_rel_l2", "output")
 
 
