@@ -54,6 +54,7 @@ def a_users_repository():
     np.savez("samples.npz", input_ids=np.arange(64).reshape(2, 32), attention_mask=np.ones((2, 32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "files"), [(0, ["summary.md", "report.html"]), (1, ["report.xml", "report.html"])]
 )
@@ -103,6 +104,7 @@ def test_the_python_example_runs(a_users_repository, capsys):
     assert capsys.readouterr().out.startswith("pass")
 
 
+@pytest.mark.slow
 def test_adding_a_form_as_the_docs_show_touches_one_file():
     shutil.copytree(ROOT / "act_rewrite", "act_rewrite")
     source, first = Path("act_rewrite/catalog/gelu.py"), 'Form("op", Gelu,'

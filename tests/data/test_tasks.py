@@ -255,6 +255,7 @@ def test_an_error_in_a_score_is_exit_3(texts):
     assert (result.exit_code, "line 2, in score" in result.stderr) == (3, True)
 
 
+@pytest.mark.slow
 def test_the_search_obeys_a_task_limit(texts):
     model = text_model(outputs=["logits"])
     rough, close = (

@@ -100,6 +100,7 @@ def test_graphs_that_are_invalid():
     assert_refused(build(f"y = If(x) <then_branch = t {branch}, else_branch = e {branch}>"), "cycle")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dims", "cause"), [([2**40, 2**40], "holds less data"), ([-4], "negative"), ([2**60] * 10**6, "axes")]
 )

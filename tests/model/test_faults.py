@@ -60,6 +60,7 @@ def interrupted(step, number, model):
     return subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("external", "states"), [(True, {1, None, 2}), (False, {1, 2})])
 def test_a_kill_at_any_step(external, states):
     old, new, seen = version(1, external), version(2, external), set()
@@ -94,6 +95,7 @@ def test_a_write_that_runs_out_of_room(external):
     assert process.stderr == "Error: Cannot write out.onnx: File too large.\n"
 
 
+@pytest.mark.slow
 def test_runs_that_race_to_one_path():
     models = [version(number) for number in range(1, 5)]
     script = """if True:

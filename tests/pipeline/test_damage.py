@@ -57,6 +57,7 @@ def test_the_undamaged_rewrite_passes(model, limits):
     assert (result.verdict, set(codes(result.warnings)) - {"fused-back"}) == ("pass", set())
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     value=st.sampled_from(VALUES),

@@ -49,6 +49,7 @@ def tangle(draw):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_no_respelling_changes_the_result(seed):
     draw = random.Random(seed)
