@@ -5,11 +5,12 @@ import re
 import shutil
 import stat
 import tempfile
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from act_rewrite.errors import FileError, UsageError
 
@@ -51,6 +52,19 @@ def writing(path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def reading_toml(path: Path) -> Iterator[dict[str, Any]]:
+    """Gives the document. What is then found wrong in it is reported under the file's name."""
+    try:
+        yield tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -53,6 +53,18 @@ def key_for(name: str, settings: Mapping[str | None, object]) -> str | None:
 
 def setting_for(name: str, settings: Mapping[str | None, _Value]) -> _Value | None:
     return settings.get(key_for(name, settings))
+
+
+def require_matches(keys: Iterable[str | None], names: Collection[str], what: str) -> None:
+    for key in keys:
+        if key is not None and not any(matches(name, key) for name in names):
+            raise unknown(key, names, what)
+
+
+def some_of(items: Sequence[str], most: int) -> str:
+    """As in `a, b and 3 more`."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 
 
 def is_cache(name: str) -> bool:

@@ -75,6 +75,13 @@ def contest(jobs: Sequence[Sequence[Command]], reset: Callable[[], None], rounds
     return [Cost(*map(statistics.median, zip(*each[1:], strict=True))) for each in costs]
 
 
+def empty(folder: Path) -> None:
+    """What one job wrote must not be flushed in the time of the next."""
+    for each in folder.iterdir():
+        each.unlink()
+    os.sync()
+
+
 def header(*titles: str) -> None:
     print()
     row(*titles)

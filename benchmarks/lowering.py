@@ -4,13 +4,13 @@ python -m benchmarks.lowering
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Command, contest, header, model, row, tool
+from benchmarks.harness import ROOT, Command, contest, empty, header, model, row, tool
 
 _ONE_TOKEN = ("--dim=batch_size=1", "--dim=sequence_length=1", "--dim=past_sequence_length=128")
 _MODELS = {
@@ -25,11 +25,7 @@ _MODELS = {
 
 def main(scratch: Path) -> None:
     out = scratch / "out.onnx"
-
-    def reset() -> None:
-        for each in scratch.iterdir():
-            each.unlink()
-        os.sync()
+    reset = partial(empty, scratch)
 
     def lowering(path: Path, *options: str) -> Command:
         return [tool("act-rewrite"), path, "--avoid=contrib", "-q", "-o", out, *options]

@@ -3,21 +3,17 @@
 python -m benchmarks.size
 """
 
-import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Command, contest, cost, header, model, row, tool
+from benchmarks.harness import ROOT, Command, contest, cost, empty, header, model, row, tool
 
 
 def main(scratch: Path) -> None:
     out = scratch / "out.onnx"
-
-    def reset() -> None:
-        for each in scratch.iterdir():
-            each.unlink()
-        os.sync()
+    reset = partial(empty, scratch)
 
     def ours(path: Path, *options: str) -> list[Command]:
         return [[tool("act-rewrite"), path, "--gelu=sigmoid", "--device=cpu", "-q", "-o", out, *options]]

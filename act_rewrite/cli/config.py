@@ -1,7 +1,6 @@
 """Options from a TOML file and from flags, merged into one set. The file's keys are the flags' names."""
 
 import os
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from click.core import ParameterSource
 from act_rewrite.cli import flags
 from act_rewrite.cli.values import Assignment
 from act_rewrite.errors import UsageError
-from act_rewrite.files import Footprint
+from act_rewrite.files import Footprint, reading_toml
 from act_rewrite.names import choose, fold
 from act_rewrite.targets import file_of
 
@@ -114,17 +113,10 @@ def _file(context: click.Context) -> Path | None:
 def _read(context: click.Context) -> Iterator[tuple[click.Parameter, Any]]:
     if (path := _file(context)) is None:
         return
-    try:
-        document = tomllib.loads(path.read_text("utf-8-sig"))
+    with reading_toml(path) as document:
         for typed, value in _our_table(document, path).items():
             key = choose(typed, _KEYS, "key")
             yield _KEYS[key], _convert(context, key, value, path.parent)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
 
 
 def _our_table(document: Settings, path: Path) -> Settings:

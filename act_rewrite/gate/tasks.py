@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from act_rewrite.gate.wording import Figure, naming
-from act_rewrite.names import key_for, matches
+from act_rewrite.names import key_for, matches, setting_for
 from act_rewrite.options import Limits
 from act_rewrite.result import Check, Notice, OutputDrift, TaskFigure
 
@@ -25,11 +25,11 @@ _NEEDS = {
 
 def task_limits_for(output: OutputDrift, limits: Limits) -> dict[str, float]:
     return {
-        option: by_output[key]
+        option: limit
         for option, by_output in limits.drift_limits().items()
         if option in FIGURES
         and FIGURES[option].field in output.task
-        and (key := key_for(output.name, by_output)) in by_output
+        and (limit := setting_for(output.name, by_output)) is not None
     }
 
 

@@ -93,11 +93,12 @@ def passages(encoder: Reference, changed: Loadable | None, starter: Loadable) ->
     name = next((each for each in names if each.endswith(("last_hidden_state", STATES))), names[0])
 
     def encoded() -> Iterator[Passage]:
-        run = changed.opened(len(encoder.samples)) if changed else None
+        if changed:
+            run, feed = changed.opened(len(encoder.samples)), Feeder(encoder.model, changed.model)
         for number, record in enumerate(encoder.samples.records):
             old, new = encoder.outputs[number][name], None
-            if run and changed:
-                outputs = run(Feeder(encoder.model, changed.model)(record.feed), number)
+            if changed:
+                outputs = run(feed(record.feed), number)
                 new = as_the_reference_names_them(encoder, changed.model, outputs).get(name)
                 if getattr(new, "shape", None) != old.shape:
                     raise CannotMeasure(

@@ -10,6 +10,7 @@ from act_rewrite.measure.reference import Reference
 from act_rewrite.model.model import Model
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.types import FLOAT16_MAX
+from act_rewrite.names import some_of
 from act_rewrite.result import Check, Float16Report, LargeValue, Notice, OutputDrift
 from act_rewrite.rewriter.float16.masks import masks_in, within_range
 from act_rewrite.rewriter.float16.regions import HEADROOM, Region, regions_of
@@ -78,11 +79,12 @@ def findings(report: Float16Report, *, binds: bool) -> Iterator[Float16Report | 
             "float16-overflow", "range of float16", "pass", "Every value fits float16 on the samples."
         )
         return
-    more = f" and {len(kept) - _MOST_NAMED} more, which --verbose lists" if len(kept) > _MOST_NAMED else ""
+    named = some_of([repr(each.name) for each in kept], _MOST_NAMED)
+    where = ", which --verbose lists" if len(kept) > _MOST_NAMED else ""
     worst = max(kept, key=lambda each: each.peak)
     message = (
         f"A value reaches {worst.peak:.3g} and cannot be brought into range: {worst.reason}. Keep these "
-        f"nodes in float32: {', '.join(repr(each.name) for each in kept[:_MOST_NAMED])}{more}."
+        f"nodes in float32: {named}{where}."
     )
     if binds and not all(each.skipped for each in kept):
         yield Check(

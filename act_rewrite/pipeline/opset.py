@@ -10,6 +10,7 @@ from act_rewrite.errors import UsageError
 from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import NEWEST_OPSET, foreign_ops
 from act_rewrite.model.types import INFERENCE_ERRORS
+from act_rewrite.names import some_of
 from act_rewrite.result import Check, Conversion
 from act_rewrite.rewriter.find import Survey
 from act_rewrite.rewriter.lower import FirstPass, Wishes
@@ -56,8 +57,7 @@ def _faults(survey: Survey, edited: Model) -> Iterator[str]:
     for each in survey.first_pass.blockers:
         alike.setdefault((each.op, str(each.refusal)), []).append(f"'{each.name}'")
     for (op, reason), names in alike.items():
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        yield f"the {op} at {', '.join(names[:_MOST_NAMED])}{more}: {reason}"
+        yield f"the {op} at {some_of(names, _MOST_NAMED)}: {reason}"
     # The first pass follows tensors alone. ONNX also knows which ops take sequences and optional values.
     if not alike and (error := _type_error(edited)) and not _type_error(survey.original):
         yield f"a value: {error}"

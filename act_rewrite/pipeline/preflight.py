@@ -10,7 +10,7 @@ from act_rewrite.measure.inputs.reading import files_read
 from act_rewrite.measure.inputs.saving import SAMPLE_NAME, is_one_file
 from act_rewrite.model.model import Model
 from act_rewrite.model.types import shape_of
-from act_rewrite.names import matches, unknown
+from act_rewrite.names import matches, require_matches
 from act_rewrite.options import CompareOptions
 from act_rewrite.targets import file_of
 
@@ -37,9 +37,7 @@ def reads_of(models: Sequence[Model], options: CompareOptions) -> Iterator[Path]
 def _check_outputs_named(model: Model, options: CompareOptions) -> None:
     shapes = {each.name: shape_of(each.type.tensor_type) for each in model.proto.graph.output}
     for by_output in (*options.drift_limits().values(), options.class_axes()):
-        for name in by_output:
-            if name is not None and not any(matches(each, name) for each in shapes):
-                raise unknown(name, shapes, "output")
+        require_matches(by_output, shapes, "output")
     for name, axis in options.class_axes().items():
         named = [shape for output, shape in shapes.items() if name is None or matches(output, name)]
         if all(shape is not None and not -len(shape) <= axis < len(shape) for shape in named):

@@ -9,7 +9,7 @@ from act_rewrite.model.model import Model
 from act_rewrite.model.opsets import count_ops, foreign_ops
 from act_rewrite.model.scope import index_scopes
 from act_rewrite.model.walk import all_nodes, op_name
-from act_rewrite.names import matches
+from act_rewrite.names import matches, some_of
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.result import Check, Notice
 from act_rewrite.rewriter.account import all_outcomes
@@ -89,8 +89,7 @@ def note_remaining(request: Request, edited: Model) -> Iterator[Notice]:
     if others := [
         op for op in remaining if not (owner_of(op) or op in HOLDERS or request.avoided.covers(op, True))
     ]:
-        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
-        message = f"Non-standard ops that are no activations remain: {', '.join(others[:_MOST_NAMED])}{more}."
+        message = f"Non-standard ops that are no activations remain: {some_of(others, _MOST_NAMED)}."
         yield Notice("non-standard", f"{message} --avoid contrib lowers such ops, and `inspect` says which.")
 
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from act_rewrite.names import some_of
 from act_rewrite.report.drift import drift_section
 from act_rewrite.report.float16 import float16_section
 from act_rewrite.report.lowerings import lowered_section, prospects_section
@@ -184,6 +185,4 @@ def _tally(counts: Mapping[str, int], complete: bool) -> str:
 
 
 def _listed(items: Sequence[str], complete: bool, most: int) -> str:
-    hidden = 0 if complete else max(0, len(items) - most)
-    shown = ", ".join(items[: len(items) - hidden])
-    return f"{shown} and {hidden} more" if hidden else shown
+    return some_of(items, len(items) if complete else most)

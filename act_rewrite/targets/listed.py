@@ -1,12 +1,12 @@
 """A target that is not run, as its TOML file describes it."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from act_rewrite.errors import UsageError
+from act_rewrite.files import reading_toml
 from act_rewrite.names import choose
 from act_rewrite.options import LOWEST_OPSET
 
@@ -48,8 +48,7 @@ class Listed:
 
 
 def read_listed(path: Path) -> Listed:
-    try:
-        document = tomllib.loads(path.read_text("utf-8-sig"))
+    with reading_toml(path) as document:
         values = dict(_checked(key, value) for key, value in document.items())
         if not (values.get("missing") or values.get("opset")):
             raise UsageError(
@@ -57,12 +56,6 @@ def read_listed(path: Path) -> Listed:
             )
         if values.get("opset", LOWEST_OPSET) < LOWEST_OPSET:
             raise UsageError(f"'opset' must be at least {LOWEST_OPSET}, the lowest that can be written.")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
     return Listed(**{"name": path.stem, **values})
 
 

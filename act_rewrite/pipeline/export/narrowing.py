@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from act_rewrite.errors import UsageError
-from act_rewrite.names import matches, unknown
+from act_rewrite.names import matches, require_matches, unknown
 from act_rewrite.options import CompareOptions
 from act_rewrite.pipeline.export.members import Export, Member
 
@@ -19,9 +19,7 @@ def check_names(export: Export, options: CompareOptions) -> None:
     members = export.members
     outputs = [name for each in members for name in each.outputs]
     for by_output in (*options.drift_limits().values(), options.class_axes()):
-        for key in by_output:
-            if key is not None and not any(matches(name, key) for name in outputs):
-                raise unknown(key, outputs, "output")
+        require_matches(by_output, outputs, "output")
     drawn = [each for each in members if not each.encoder]
     _require(options.dims, [name for each in drawn for name in each.sizes], "dimension")
     _require([*options.shapes, *options.ranges], [name for each in drawn for name in each.inputs], "input")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from act_rewrite.lowerings.refusals import why_not
 from act_rewrite.measure.asking.trouble import Objection
 from act_rewrite.model.opsets import schema
+from act_rewrite.names import some_of
 from act_rewrite.pipeline.changes import first_known
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.result import Check, Notice, TargetNode
@@ -127,5 +128,4 @@ def _alike(nodes: Iterable[TargetNode]) -> Iterable[list[TargetNode]]:
 
 
 def _naming(nodes: Sequence[TargetNode]) -> str:
-    more = f" and {len(nodes) - _MOST_NAMED} more" if len(nodes) > _MOST_NAMED else ""
-    return ", ".join(f"'{each.name}'" for each in nodes[:_MOST_NAMED]) + more
+    return some_of([f"'{each.name}'" for each in nodes], _MOST_NAMED)

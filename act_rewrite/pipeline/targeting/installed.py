@@ -7,6 +7,7 @@ from act_rewrite.errors import CannotMeasure
 from act_rewrite.measure.establish import establish
 from act_rewrite.measure.inputs.spec import spell_shape
 from act_rewrite.measure.reference import Reference
+from act_rewrite.names import some_of
 from act_rewrite.pipeline.basis import basis_for
 from act_rewrite.pipeline.draft import Draft
 from act_rewrite.pipeline.evidence import Finding
@@ -61,10 +62,9 @@ def findings(report: TargetReport) -> Iterator[Finding]:
         yield Notice("tidied", f"So that {report.name} loads the model, {' and '.join(report.tidied)}.")
     if report.fixed_sizes:
         sizes = [f"{name} {spell_shape(shape)}" for name, shape in report.fixed_sizes.items()]
-        more = f" and {len(sizes) - _MOST_NAMED} more" if len(sizes) > _MOST_NAMED else ""
         message = (
             f"{report.name} needs fixed sizes, so the model now declares those of the samples: "
-            f"{', '.join(sizes[:_MOST_NAMED])}{more}. The verdict holds for these alone."
+            f"{some_of(sizes, _MOST_NAMED)}. The verdict holds for these alone."
         )
         if any(None in shape for shape in report.fixed_sizes.values()):
             message += (
