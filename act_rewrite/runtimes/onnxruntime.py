@@ -119,12 +119,13 @@ class Session:
         for name, array in sample.items():
             binding.bind_ortvalue_input(name, library().OrtValue.ortvalue_from_numpy(array, memory, card))
         binding.synchronize_inputs()
+        wait = self._provider.waiter(binding)
 
         def run() -> None:
             for name in self._outputs:  # bound afresh, since an output's shape may depend on the run
                 binding.bind_output(name, memory, card)
             self._session.run_with_iobinding(binding, self._quiet)
-            binding.synchronize_outputs()
+            wait()
 
         return run
 

@@ -7,6 +7,8 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from act_rewrite.errors import CannotMeasure
 from act_rewrite.names import fold, unknown
 from act_rewrite.options import RunOptions
@@ -57,6 +59,15 @@ class Provider:
         if self.name not in session.get_providers():
             raise CannotMeasure("device", f"onnxruntime could not start {self.name}. {_advice(self.name)}")
         return session
+
+    def waiter(self, binding: Any) -> Callable[[], None]:
+        """A call that returns when the device has finished the runs that it was given."""
+        if self.name != WEBGPU:
+            return lambda: binding.synchronize_outputs()
+        # On WebGPU that returns at once. The queue is in order, so reading a number back waits for all of it.
+        place, number = library().OrtValue.ortvalue_from_numpy, np.zeros(1, np.float32)
+        on_the_device, on_the_host = place(number, self.memory, self.card), place(number)
+        return lambda: library().copy_tensors([on_the_device], [on_the_host])
 
 
 def choose_provider(options: RunOptions, reason: Callable[[Exception], str]) -> Provider:

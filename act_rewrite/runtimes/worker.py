@@ -91,6 +91,7 @@ class _Process:
             self.scratch = scratch = tempfile.mkdtemp(prefix="act-rewrite-")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             self._log = stack.enter_context(tempfile.TemporaryFile())
+            self._survived = 0  # the bytes of the log from calls that were answered
             paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": scratch}
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "act_rewrite.runtimes.serve", runtime, scratch],
@@ -117,13 +118,15 @@ class _Process:
                 alarm.start()
             pickle.dump(call, self._child.stdin, pickle.HIGHEST_PROTOCOL)
             self._child.stdin.flush()
-            return pickle.load(self._child.stdout)
+            answer = pickle.load(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             if overdue.is_set():
                 raise Lost("timeout", f"took longer than {timeout:g} s") from error
             raise self._cause_of_death() from error
         finally:
             alarm.cancel()
+        self._survived = os.fstat(self._log.fileno()).st_size
+        return answer
 
     def end(self) -> None:
         with suppress(OSError):  # closing the pipe tries to send what a dead worker did not take
@@ -134,7 +137,7 @@ class _Process:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         status = self._child.returncode
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        self._log.seek(max(self._survived, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
         if "MemoryError" in last_words or "bad_alloc" in last_words:
             return Lost("memory", "ran out of memory")

@@ -6,7 +6,7 @@ import pytest
 
 from act_rewrite import Options, UsageError
 from act_rewrite.runtimes.protocol import CPU, CUDA, TENSORRT, WEBGPU
-from tests.helpers import FAST_GELU, TRANSFORMER, build, codes, measured, noise, report
+from tests.helpers import FAST_GELU, TRANSFORMER, build, codes, compared, measured, noise, report
 from tests.webgpu import needs_webgpu
 
 # The CPU, posing as NVIDIA's providers. It writes each call of interest to calls.json.
@@ -171,6 +171,18 @@ def test_the_main_job_on_webgpu():
     assert result["device"]["software"] == (
         "software-adapter" in [each["code"] for each in result["warnings"]]
     )
+
+
+@needs_webgpu
+def test_webgpu_times_the_work_and_not_its_queueing():
+    """The two models take as long to queue, and one is 256 times the work."""
+    nodes, signature = "h = MatMul(x, u) y = MatMul(h, v)", "(float[256, 256] x) => (float[256, 256] y)"
+    light, heavy = (
+        build(nodes, signature, path=f"{width}.onnx", u=noise(256, width), v=0 * noise(width, 256))
+        for width in (8, 2048)
+    )
+    result = compared(light, heavy, device="webgpu", latency=True, max_slowdown=2, samples=1)
+    assert codes(result.failures) == ["max-slowdown"]
 
 
 @needs_webgpu

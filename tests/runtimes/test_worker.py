@@ -100,6 +100,12 @@ def test_a_runtime_that_dies_is_exit_4_with_the_cause(statement, code, cause, in
     assert not list(scratch.iterdir())
 
 
+def test_what_a_runtime_printed_while_all_was_well_is_not_the_cause_of_its_death(in_the_worker):
+    at_the_start = "    os.write(2, b'a harmless warning')"
+    in_the_worker(f"{BEFORE_EACH_RUN.format('os._exit(7)')}\n{at_the_start}")
+    assert "crashed (exit code 7)." in measured(build(FAST_GELU)).failures[0].message
+
+
 def test_what_a_runtime_prints_reaches_no_report(in_the_worker, capfd):
     in_the_worker(BEFORE_EACH_RUN.format("os.write(1, b'chatter')"))
     result = cli(build(FAST_GELU), "--json=-", "--no-latency")
