@@ -85,7 +85,8 @@ def _check_output(output: OutputDrift, check: SelfCheck) -> Check:
     message = f"{stated}, most on {output.worst['departure'].place}. "
     if check.target:
         message += (
-            f"With no limit, that is past rounding for {check.target}, which is {check.allowance(output):g}."
+            f"The relative error there reaches {output.departure:.3g}. With no limit, "
+            f"that is past rounding for {check.target}, which is {check.allowance(output):g}."
         )
         if not output.discrete and output.rel_l2 is not None and math.isfinite(output.rel_l2):
             message += f" --max-rel-l2 {rounded_up(output.rel_l2)} would pass."

@@ -2,7 +2,7 @@
 
 import pytest
 
-from act_rewrite.gate.rounding import SelfCheck
+from act_rewrite.gate.rounding import SelfCheck, check_rounding
 from act_rewrite.result import Sensitivity
 from tests.gate.figures import findings, output
 
@@ -25,6 +25,11 @@ def flipping(share):
 def test_an_output_may_drift_by_rounding_and_no_more():
     assert findings(drifting(1e-3), self_check=SelfCheck(1e-3)) == []
     assert findings(drifting(1.001e-3), self_check=SelfCheck(1e-3)) == FAILS
+
+
+def test_a_targets_allowance_is_told_beside_the_figure_that_exceeds_it():
+    (check,) = check_rounding([drifting(0.006, departure=0.15)], SelfCheck(0.02, target="qnn"))
+    assert "reaches 0.15. With no limit, that is past rounding for qnn, which is 0.02." in check.message
 
 
 def test_a_limit_of_the_users_takes_the_place_of_the_self_check_for_that_output_alone():
