@@ -125,10 +125,10 @@ def decoder_samples(source: Passages, decoder: Model, starters: tuple[Loadable, 
     needs_a_cache = starters[0].model.path != decoder.path
     caches = None
     if needs_a_cache or inputs.has_two_branches:
-        caches = [
-            _caches(source.items, starting, inputs, starter, new=is_new)
-            for starter, is_new in zip(starters, (False, True), strict=True)
-        ]
+        old_caches = new_caches = _caches(source.items, starting, inputs, starters[0], new=False)
+        if starters[1] is not starters[0] or any(each.new is not None for each in source.items):
+            new_caches = _caches(source.items, starting, inputs, starters[1], new=True)
+        caches = (old_caches, new_caches)
 
     def records() -> Iterator[Record]:
         for number, each in enumerate(source.items):
