@@ -1,3 +1,4 @@
+import math
 import os
 import textwrap
 
@@ -25,6 +26,13 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def brief_timing(monkeypatch):
     """No test asserts a time, so the fewest pairs will do."""
     monkeypatch.setattr("act_rewrite.measure.latency.BUDGET_SECONDS", 0)
+    monkeypatch.setattr("act_rewrite.pipeline.search.ladder._INSTALMENT_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """They would reach stderr on a slow machine and not on a quick one."""
+    monkeypatch.setattr("act_rewrite.cli.progress._LOG_EVERY_SECONDS", math.inf)
 
 
 class SharedWorker(Worker):

@@ -103,6 +103,13 @@ def test_a_report_path_is_checked_before_any_work():
     )
 
 
+def test_a_long_run_tells_its_progress_on_stderr_unless_quiet(monkeypatch):
+    monkeypatch.setattr("act_rewrite.cli.progress._LOG_EVERY_SECONDS", -1)
+    result = cli(build(FAST_GELU), "--no-verify")
+    assert ("Finding activations" in result.stderr, "Finding activations" in result.stdout) == (True, False)
+    assert cli("model.onnx", "--no-verify", "--quiet").output == ""
+
+
 def test_quiet_prints_only_failures():
     assert cli(build(FAST_GELU), "--quiet").output == ""
     assert cli("model.onnx", "--quiet", "--set=silu=tanh").stderr.startswith(

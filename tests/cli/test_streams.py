@@ -33,10 +33,8 @@ def test_closed_streams(rest, exit_code):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_device_is_exit_3():
     result = shell(">/dev/full")
-    assert (result.returncode, result.stderr) == (
-        3,
-        "Error: Cannot write the report: No space left on device.\n",
-    )
+    assert (result.returncode, "Traceback" in result.stderr) == (3, False)
+    assert result.stderr.endswith("Error: Cannot write the report: No space left on device.\n")
 
 
 def test_a_report_to_dev_stdout_is_appended_to_a_log():

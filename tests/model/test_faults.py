@@ -56,7 +56,7 @@ def litter():
 
 
 def interrupted(step, number, model):
-    arguments = [str(step), str(int(number)), model, "--no-verify", "-o", "out.onnx"]
+    arguments = [str(step), str(int(number)), model, "--no-verify", "-q", "-o", "out.onnx"]
     return subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], capture_output=True, text=True)
 
 
@@ -86,7 +86,7 @@ def test_an_interrupt_keeps_the_old_model_and_cleans_up(number):
 def test_a_write_that_runs_out_of_room(external):
     edit(version(1, external), output="out.onnx")
     process = subprocess.run(
-        [*COMMAND, version(2, external), "--no-verify", "-o", "out.onnx"],
+        [*COMMAND, version(2, external), "--no-verify", "-q", "-o", "out.onnx"],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),

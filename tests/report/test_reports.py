@@ -112,7 +112,7 @@ def test_the_html_report_ranks_sites_by_name_and_leaves_out_the_unchanged():
 
 
 def test_the_html_report_names_each_candidate():
-    cli(build("y = HardSwish(x)"), "--auto", "--time-budget=1", "--html=r.html", "--json=r.json")
+    cli(build("y = HardSwish(x)"), "--auto", "--html=r.html", "--json=r.json")
     chart = read("r.html").split("Candidates")[1].split("</figure>")[0]
     labels = [each["label"] for each in json.loads(read("r.json"))["search"]["candidates"]]
     assert len(labels) > 1

@@ -152,7 +152,7 @@ def test_latency_compares_on_the_target_or_else_gives_one_time(faulty):
 
 
 def test_a_search_passes_over_forms_that_the_target_refuses(faulty):
-    result = faulty(build("y = Relu(x)"), {"refuses": "Clip"}, latency=True, auto=True, time_budget=2)
+    result = faulty(build("y = Relu(x)"), {"refuses": "Clip"}, latency=True, auto=True)
     assert (result.verdict, "--target" in result.search.reproduce) == ("pass", True)
     assert {each.label: each.outcome for each in result.search.candidates}["relu=clip"] == "does not run"
 
