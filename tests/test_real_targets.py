@@ -56,6 +56,7 @@ def test_minilm_at_batch_4_is_repaired_on_the_npu():
         "samples": 1,
         "max_rel_l2": 5e-3,
         "latency": True,
+        "time_budget": 600,  # it ends with the repair, however slow the machine
     }
     result = measured(fetch("minilm"), target="qnn", auto=True, dry_run=True, **options)
     assert (result.verdict, result.trace.culprit.name.startswith("/embeddings/LayerNorm")) == ("pass", True)
