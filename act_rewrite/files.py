@@ -46,6 +46,15 @@ class Footprint:
 
 
 @contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure of the system as a failure to read `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def writing(path: Path | str) -> Iterator[None]:
     """Report a failure of the system as a failure to write `path`."""
     try:

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from act_rewrite.builder.dialects import DIALECTS, TAKE_A_COUNT_OF_RESULTS
 from act_rewrite.builder.signatures import Refusal, peers, require_legal, result_types, too_old
-from act_rewrite.builder.values import Literal, Named, Result, Size, Step, Value, Weight
+from act_rewrite.builder.values import Literal, Named, Result, Size, Step, Value, Weight, as_inputs
 from act_rewrite.expr.tree import Expr
 from act_rewrite.model.opsets import RANDOM, schema
 from act_rewrite.model.scope import Scope
@@ -182,10 +182,7 @@ class Builder:
             self._being_defined.pop()
 
     def _values(self, op: str, operands: Sequence[Operand]) -> tuple[Value | None, ...]:
-        values = [self._value(op, operands, index) for index in range(len(operands))]
-        while values and values[-1] is None:
-            values.pop()
-        return tuple(values)
+        return tuple(as_inputs(self._value(op, operands, index) for index in range(len(operands))))
 
     def _value(self, op: str, operands: Sequence[Operand], index: int) -> Value | None:
         operand = operands[index]

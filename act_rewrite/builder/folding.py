@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from act_rewrite.builder.values import Named, Result, Value
+from act_rewrite.model.opsets import READ_ONLY_THE_SHAPE
 
 _FOLDED = {
     *("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Concat", "Gather", "Slice"),
@@ -28,7 +29,7 @@ def folded(value: Value, depth: int = 0) -> NDArray[Any] | None:
     arrays = {}
     for name, operand in zip(node.input, inputs, strict=True):
         if operand:
-            array = _stand_in(operand) if node.op_type in ("Shape", "Size") else folded(operand, depth + 1)
+            array = _stand_in(operand) if node.op_type in READ_ONLY_THE_SHAPE else folded(operand, depth + 1)
             if array is None or (node.op_type == "Range" and not _is_short_walk(array)):
                 return None
             arrays[name] = array
@@ -44,8 +45,7 @@ def _source(value: Value) -> tuple[NodeProto, tuple[Value | None, ...], int] | N
     """The node that computes it, its operands, and the opset that it is written for."""
     op = value.builder
     if isinstance(value, Result):
-        names = [f"input {n}" if each else "" for n, each in enumerate(value.step.inputs)]
-        return value.step.node(names, ["output"]), value.step.inputs, op.opset
+        return value.step.sketch(), value.step.inputs, op.opset
     owner = op.scope.owner(value.name) if isinstance(value, Named) else None
     if not (isinstance(value, Named) and owner and (node := owner.producers.get(value.name))):
         return None

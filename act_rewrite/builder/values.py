@@ -134,8 +134,7 @@ class Named(Value):
 
     @property
     def tensor(self) -> TensorProto | None:
-        stored = self.builder.scope.stored(self.name)
-        return stored.tensor if stored and not stored.overridable else None
+        return self.builder.scope.constant(self.name)
 
     def __str__(self) -> str:
         return f"its input '{self.name}'"
@@ -209,6 +208,11 @@ class Step:
                 node.attribute.append(helper.make_attribute(name, value))
         return node
 
+    def sketch(self) -> NodeProto:
+        """The node with made-up names, for ONNX to infer, evaluate or expand."""
+        inputs = [f"input {n}" if each else "" for n, each in enumerate(self.inputs)]
+        return self.node(inputs, [f"output {n}" for n in range(self.count)])
+
 
 @dataclass(eq=False)
 class Result(Value):
@@ -217,16 +221,21 @@ class Result(Value):
 
     @cached_property
     def shape(self) -> Shape | None:
-        step = self.step
-        inputs = [f"input {n}" if each else "" for n, each in enumerate(step.inputs)]
-        outputs = [f"output {n}" for n in range(step.count)]
+        node = self.step.sketch()
         facts = {
             name: Fact(each.types, each.shape, each.tensor)
-            for name, each in zip(inputs, step.inputs, strict=True)
+            for name, each in zip(node.input, self.step.inputs, strict=True)
             if each
         }
-        inferred = infer_node(step.node(inputs, outputs), self.builder.opset, facts)
-        return inferred.get(outputs[self.index], Fact()).shape
+        return infer_node(node, self.builder.opset, facts).get(node.output[self.index], Fact()).shape
+
+
+def as_inputs(values: Iterable[Value | None]) -> list[Value | None]:
+    """Without those at the end that are left out."""
+    inputs = list(values)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    return inputs
 
 
 def needed_for(results: Iterable[Value | None]) -> list[Value]:

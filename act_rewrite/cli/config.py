@@ -45,9 +45,9 @@ _NEED_A_RUN = {
     "fit_float16",
     "target",
 }
-_NEED_TIMING = {"max_slowdown", "auto"}
+_NEED_TIMING = ("max_slowdown", "auto")
 _DISPLACES_WHEN_OFF = {
-    "latency": ("max_slowdown", "auto"),
+    "latency": _NEED_TIMING,
     "verify": ("auto", "trace", "save_inputs", "save_repro"),
 }
 
@@ -66,7 +66,7 @@ def gather(context: click.Context) -> Settings:
     typed = as_typed(context)
     stored = _settings(pair for pair in _read(context) if pair[0] in context.command.params)
     for switch, needing in (("verify", _NEED_A_RUN), ("latency", _NEED_TIMING)):
-        if not needing.isdisjoint(typed):
+        if not typed.keys().isdisjoint(needing):
             stored.pop(switch, None)
     for name, value in typed.items():
         for displaced in (_DISPLACES if value else _DISPLACES_WHEN_OFF).get(name, ()):

@@ -31,7 +31,15 @@ def check_limits(outputs: Sequence[OutputDrift], limits: Limits) -> Iterator[Che
         for option, limit in limits_for(output, limits).items():
             yield from _check_limit(output, option, limit, limits)
     if any(output.max_abs is not None for output in outputs):
-        yield from _limits_that_bind_nothing(outputs, limits)
+        for option, figure in _FIGURES.items():
+            measured = [each for each in outputs if getattr(each, figure.field) is not None]
+            yield from (figure.unmeasured(option, key) for key in binding_none_of(measured, option, limits))
+
+
+def binding_none_of(outputs: Sequence[OutputDrift], option: str, limits: Limits) -> list[str | None]:
+    """The names and globs under which an option was given, and which cover none of these outputs."""
+    keys = limits.drift_limits().get(option, ())
+    return [key for key in keys if not any(key is None or matches(each.name, key) for each in outputs)]
 
 
 def check_latency(latency: Latency, limit: float) -> Check:
@@ -63,11 +71,3 @@ def _check_limit(output: OutputDrift, option: str, limit: float, limits: Limits)
             f"Output '{output.name}' passes over all samples, but {worst.place} has a "
             f"{figure.spell(worst.value)}, {figure.against(limit)}. --per-sample would fail on that.",
         )
-
-
-def _limits_that_bind_nothing(outputs: Sequence[OutputDrift], limits: Limits) -> Iterator[Check]:
-    for option, figure in _FIGURES.items():
-        for key in limits.drift_limits().get(option, ()):
-            named = (each for each in outputs if key is None or matches(each.name, key))
-            if all(getattr(each, figure.field) is None for each in named):
-                yield figure.unmeasured(option, key)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from act_rewrite.gate.limits import binding_none_of
 from act_rewrite.gate.wording import Figure, naming
-from act_rewrite.names import key_for, matches, setting_for
+from act_rewrite.names import key_for, setting_for
 from act_rewrite.options import Limits
 from act_rewrite.result import Check, Notice, OutputDrift, TaskFigure
 
@@ -42,7 +43,10 @@ def check_tasks(outputs: Sequence[OutputDrift], limits: Limits) -> Iterator[Chec
     for (option, limit, _), group in sharing.items():
         yield from _check(group, option, limit, limits)
     if any(each.max_abs is not None for each in outputs):
-        yield from _limits_that_bind_nothing(outputs, limits)
+        for option, figure in FIGURES.items():
+            measured = [each for each in outputs if figure.field in each.task]
+            for key in binding_none_of(measured, option, limits):
+                yield figure.unmeasured(option, key, _NEEDS[option])
 
 
 def _check(
@@ -94,11 +98,3 @@ def _is_guessing(found: TaskFigure) -> bool:
     if found.chance is None or found.original is None or found.original == 1:
         return False
     return found.original <= found.chance + math.sqrt(found.chance * (1 - found.chance) / found.samples)
-
-
-def _limits_that_bind_nothing(outputs: Sequence[OutputDrift], limits: Limits) -> Iterator[Check]:
-    for option, figure in FIGURES.items():
-        for key in limits.drift_limits().get(option, ()):
-            named = (each for each in outputs if key is None or matches(each.name, key))
-            if not any(figure.field in each.task for each in named):
-                yield figure.unmeasured(option, key, _NEEDS[option])

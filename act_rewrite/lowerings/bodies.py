@@ -20,7 +20,7 @@ def has_body(name: str) -> bool:
 
 
 def expand(
-    op: Builder, name: str, inputs: Sequence[Value | None], attributes: dict[str, Any], outputs: int
+    name: str, op: Builder, inputs: Sequence[Value | None], attributes: dict[str, Any], outputs: int
 ) -> list[Value | None]:
     definition = schema(name, NEWEST_OPSET)
     assert definition
@@ -62,8 +62,7 @@ def _body(
     types = [
         helper.make_tensor_type_proto(min(each.types), each.shape) if each else TypeProto() for each in inputs
     ]
-    names = [f"input {n}" if each else "" for n, each in enumerate(inputs)]
-    node = Step(name, tuple(inputs), attributes, outputs).node(names, [f"output {n}" for n in range(outputs)])
+    node = Step(name, tuple(inputs), attributes, outputs).sketch()
     try:
         body = definition.get_context_dependent_function_with_opset_version(
             max(definition.context_dependent_function_opset_versions),

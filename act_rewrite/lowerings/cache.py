@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from act_rewrite.builder import Builder, Size, Value
-from act_rewrite.lowerings.masks import Extent
+from act_rewrite.lowerings.heads import heads_first
+from act_rewrite.lowerings.masks import Extent, per_row
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,11 @@ class Slots:
 def slots_for(op: Builder, extent: Extent, last: Value, total: Value, valid: Value | None) -> Slots:
     """`last` is each row's last position, and `valid` how many of its queries are not padding."""
 
-    def per_row(values: Value) -> Value:
-        return op.Reshape(values.cast(TensorProto.INT64), [-1, 1, 1, 1])
-
     def start_of(count: Size) -> Value:
         return op.Where(lengths > count, lengths - count, 0)
 
-    lengths, total = per_row(last) + 1, op.Reshape(total.cast(TensorProto.INT64), []).shaped(())
-    queries, keys = (per_row(valid),) * 2 if valid else (extent.queries, extent.keys)
+    lengths, total = per_row(op, last) + 1, op.Reshape(total.cast(TensorProto.INT64), []).shaped(())
+    queries, keys = (per_row(op, valid),) * 2 if valid else (extent.queries, extent.keys)
     capacity = extent.keys if extent.past == 0 else op.Where(total > extent.past, total, extent.past)
     return Slots(extent, total, capacity, lengths, start_of(queries), start_of(keys), keys)
 
@@ -47,7 +45,7 @@ def present(op: Builder, slots: Slots, past: Value | None, new: Value) -> Value:
     It is one Gather from the vectors of past and new, with indices that all layers share.
     """
     if past is None or slots.extent.past == 0:
-        return op.Transpose(new, perm=(0, 2, 1, 3))
+        return heads_first(op, new)
     size = op.size(new, 3)
     zeros = op.filled(0, [1, size], new)
     vectors = op.Concat(zeros, op.Reshape(past, [-1, size]), op.Reshape(new, [-1, size]), axis=0)

@@ -9,8 +9,7 @@ from act_rewrite.builder import Refusal
 from act_rewrite.builder.values import Verbatim
 from act_rewrite.model.scope import Node, Scope, plain_value
 from act_rewrite.model.types import Types
-
-_DEEPEST_CALL = 32
+from act_rewrite.model.walk import DEEPEST_CALL
 
 
 def attributes_of(node: Node, scope: Scope, types: Types) -> dict[str, Any]:
@@ -35,7 +34,7 @@ def _values(attribute: AttributeProto, scope: Scope, types: Types, depth: int) -
     if not attribute.ref_attr_name:
         yield carried(attribute)
         return
-    if scope.function is None or depth > _DEEPEST_CALL:
+    if scope.function is None or depth > DEEPEST_CALL:
         raise Refusal(f"its attribute {attribute.name} refers to one that no caller sets")
     for caller, call in types.calls_of(scope.function):
         settings = (*call.proto.attribute, *scope.function.attribute_proto)

@@ -71,7 +71,7 @@ def _definition(name: str, first: Value | None) -> Definition | None:
         return LOWERINGS[name].define
     if name in COMPOSITES and first and first.is_float:
         return partial(_from_the_catalog, name)
-    return partial(_from_its_body, name) if has_body(name) else None
+    return partial(expand, name) if has_body(name) else None
 
 
 def _from_the_catalog(
@@ -79,7 +79,3 @@ def _from_the_catalog(
 ) -> list[Value]:
     """Its formulas do not overflow, as some of ONNX's function bodies do."""
     return [formulas.write(op, COMPOSITES[name](X, **attributes).meaning or X, inputs)]
-
-
-def _from_its_body(name: str, op: Builder, *call: Any) -> Sequence[Value | None]:
-    return expand(op, name, *call)

@@ -1,7 +1,6 @@
 """Types and shapes behind the ops at which ONNX's inference stops. A lowering tells those of its op."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from act_rewrite.builder import Refusal
 from act_rewrite.catalog.recognise import owner_of
@@ -9,11 +8,9 @@ from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.lowerings.definitions import builder_for
 from act_rewrite.model.inference import Fact, infer_node
 from act_rewrite.model.opsets import schema
-from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.scope import Node, Scope, function_scopes
 from act_rewrite.model.types import Shape, Types
-from act_rewrite.model.walk import callee, function_id, subgraphs
-
-_DEEPEST_CALL = 32
+from act_rewrite.model.walk import DEEPEST_CALL, callee, subgraphs
 
 _Facts = dict[tuple[Scope, str], Fact]
 
@@ -31,6 +28,7 @@ class Foresight(Types):
         self._of_every_call: _Facts = {}
         self._results: dict[tuple[Scope, tuple[Fact, ...]], list[Fact]] = {}
         self._calling: list[Scope] = []
+        self._functions, self._by_body = function_scopes(scopes), {id(each.body): each for each in scopes}
         self._follow(scopes[0])
         self._facts |= self._of_every_call
 
@@ -43,9 +41,8 @@ class Foresight(Types):
     def _fact(self, scope: Scope, name: str) -> Fact:
         if fact := self._facts.get((scope.owner(name) or scope, name)):
             return fact
-        stored = scope.stored(name)
-        tensor = stored.tensor if stored and not stored.overridable else None
-        return Fact(self._known.element_types(scope, name), self._known.shape(scope, name), tensor)
+        types, shape = self._known.element_types(scope, name), self._known.shape(scope, name)
+        return Fact(types, shape, scope.constant(name))
 
     def _follow(self, scope: Scope, inputs: Sequence[Fact] = ()) -> list[Fact]:
         self._note(scope, scope.inputs, inputs)
@@ -56,8 +53,7 @@ class Foresight(Types):
     def _note(self, scope: Scope, names: Sequence[str], found: Sequence[Fact]) -> None:
         """A size that has no name gets one, so that it can be followed through the layers."""
         for index, name in enumerate(names):
-            stored = scope.stored(name)
-            is_constant = stored is not None and not stored.overridable
+            is_constant = scope.constant(name) is not None
             fact = self._fact(scope, name) if is_constant else found[index] if index < len(found) else Fact()
             if (declared := self.declared(scope, name)) and fact.contradicts(Fact.of(declared)):
                 self.untrue.add((scope.number, name))
@@ -94,7 +90,7 @@ class Foresight(Types):
         return [self._fact(scope, node.input(0))] if owner_of(node.op) and node.input(0) else ()
 
     def _call(self, function: Scope, inputs: tuple[Fact, ...]) -> Sequence[Fact]:
-        if function in self._calling or len(self._calling) > _DEEPEST_CALL:
+        if function in self._calling or len(self._calling) > DEEPEST_CALL:
             return ()
         if (function, inputs) not in self._results:
             self._calling.append(function)
@@ -102,16 +98,6 @@ class Foresight(Types):
             self._calling.pop()
             self._results[function, inputs] = [_without_own_names(each, inputs) for each in results]
         return self._results[function, inputs]
-
-    @cached_property
-    def _functions(self) -> dict[tuple[str, str, str], Scope]:
-        return {
-            function_id(each.function): each for each in self._scopes if each.function and not each.parent
-        }
-
-    @cached_property
-    def _by_body(self) -> dict[int, Scope]:
-        return {id(each.body): each for each in self._scopes}
 
 
 def _without_own_names(result: Fact, inputs: Sequence[Fact]) -> Fact:

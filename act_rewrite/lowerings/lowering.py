@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_origin
 
 from act_rewrite.builder import Builder, Refusal, Value
+from act_rewrite.builder.values import as_inputs
 from act_rewrite.lowerings.callers import attributes_of
 from act_rewrite.model.opsets import CONTRIB
 from act_rewrite.model.scope import Node
@@ -97,9 +98,7 @@ def for_each_result(
     """What `write` makes of a node's inputs and attributes, with None for a result that nothing reads."""
     if not any(node.outputs):
         raise Refusal("it has no result")
-    inputs = [op.named(name) if name else None for name in node.inputs]
-    while inputs and inputs[-1] is None:
-        inputs.pop()
+    inputs = as_inputs(op.named(name) if name else None for name in node.inputs)
     try:
         results = dict(enumerate(write(inputs, attributes)))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

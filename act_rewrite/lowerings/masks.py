@@ -38,6 +38,10 @@ def extent_of(op: Builder, q: Value, k: Value, past: Value | None, mask: Value |
     )
 
 
+def per_row(op: Builder, counts: Value) -> Value:
+    return op.Reshape(counts.cast(TensorProto.INT64), [-1, 1, 1, 1])
+
+
 def addend(op: Builder, hidden: Value, value: float, otherwise: Value | None = None) -> Value:
     return op.Where(hidden, op.constant(value, TensorProto.FLOAT), otherwise or 0.0)
 
@@ -70,14 +74,11 @@ def _padding(op: Builder, extent: Extent, mask: Value) -> Value | None:
 def _outside_ranges(op: Builder, extent: Extent, mask: Value) -> Value:
     """The mask has each row's end. If it is twice as long as the batch, each row's start follows."""
 
-    def per_row(values: Value) -> Value:
-        return op.Reshape(values.cast(TensorProto.INT64), [-1, 1, 1, 1])
-
     keys, batch = op.count(extent.total), extent.batch
     length = op.size(mask, 0, shared_by=("batch", mask))
     if length == batch:
-        return keys > per_row(mask) - 1
+        return keys > per_row(op, mask) - 1
     ends = op.Slice(mask, [0], [batch], [0])
     starts = op.Slice(op.Concat(mask, mask, axis=0), [batch], [2 * batch], [0])
     has_starts = op.Equal(op.vector([length]), 2 * batch).cast(TensorProto.INT64)
-    return (keys > per_row(ends) - 1) | (keys < per_row(starts) * has_starts)
+    return (keys > per_row(op, ends) - 1) | (keys < per_row(op, starts) * has_starts)

@@ -9,6 +9,7 @@ from onnx import TensorProto, defs
 from act_rewrite.builder import Builder, Refusal, Value
 from act_rewrite.builder.dialects import AXES_ARE_AN_INPUT_FROM
 from act_rewrite.builder.folding import folded
+from act_rewrite.builder.values import as_inputs
 from act_rewrite.lowerings.parts import together_from
 from act_rewrite.model.opsets import NEWEST_OPSET, schema
 from act_rewrite.model.scope import plain_value
@@ -65,9 +66,7 @@ def restate(
         for key, value in attributes.items()
         if key not in _DROPPED or _DROPPED[key] not in (None, value)
     }
-    inputs = [*inputs, *_moved_to_inputs(op, name, opset, inputs, attributes)]
-    while inputs and inputs[-1] is None:
-        inputs.pop()
+    inputs = as_inputs([*inputs, *_moved_to_inputs(op, name, opset, inputs, attributes)])
     for key, value in list(attributes.items()):
         if _goes_without_saying(name, key, value, op.opset):
             del attributes[key]

@@ -9,13 +9,12 @@ from types import ModuleType
 from typing import Any
 
 from act_rewrite.errors import FileError, UserCodeError
+from act_rewrite.files import reading
 
 
 def function_in(path: Path, name: str) -> Callable[..., Any]:
-    try:
+    with reading(path):
         source = path.read_bytes()
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from error
     module = sys.modules[f"act_rewrite_{name}"] = ModuleType(f"act_rewrite_{name}")
     module.__file__ = str(path.absolute())
     with _running(path):

@@ -7,14 +7,16 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from act_rewrite.model.model import Model
-from act_rewrite.model.opsets import canonical, domains_in_use
+from act_rewrite.model.opsets import (
+    INITIALIZERS_NEED_NO_INPUT_FROM,
+    READ_ONLY_THE_SHAPE,
+    canonical,
+    domains_in_use,
+)
 from act_rewrite.model.scope import Node, Scope
 from act_rewrite.model.walk import callee, function_id, subgraphs, within
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
-
-_READ_ONLY_THE_SHAPE = ("Shape", "Size")
-_INITIALIZERS_NEED_NO_INPUT_FROM = 4
 
 
 def cut(
@@ -26,7 +28,7 @@ def cut(
 ) -> Model:
     """Whatever else the nodes read must be stored in the model, or be among `constants`."""
     whole, nodes = scope.model.proto, sorted(nodes, key=lambda node: node.turn)
-    proto = ModelProto(ir_version=max(whole.ir_version, _INITIALIZERS_NEED_NO_INPUT_FROM))
+    proto = ModelProto(ir_version=max(whole.ir_version, INITIALIZERS_NEED_NO_INPUT_FROM))
     graph = proto.graph
     graph.name = "part"
     graph.node.extend(node.proto for node in nodes)
@@ -79,7 +81,7 @@ def from_the_data(scope: Scope) -> set[str]:
     found.update(name for name in scope.inputs if not scope.stored(name))
     for node in scope.order:
         if any(subgraphs(node.proto)) or (
-            node.op not in _READ_ONLY_THE_SHAPE and found.intersection(node.reads)
+            node.op not in READ_ONLY_THE_SHAPE and found.intersection(node.reads)
         ):
             found.update(node.outputs)
     return found

@@ -32,6 +32,10 @@ MOVE_VALUES = {
     *("Slice", "Gather", "GatherElements", "GatherND", "Compress", "DepthToSpace", "SpaceToDepth"),
 }
 """Each number of their results is one of their first operand's."""
+READ_ONLY_THE_SHAPE = ("Shape", "Size")
+
+INITIALIZERS_NEED_NO_INPUT_FROM = 4
+"""An IR version. From it on, an initializer that is also an input can be overridden."""
 
 
 def canonical(domain: str) -> str:

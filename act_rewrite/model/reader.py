@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from act_rewrite.errors import FileError
+from act_rewrite.files import reading
 from act_rewrite.model import wire
 from act_rewrite.model.diagnose import diagnose
 from act_rewrite.model.model import Model
@@ -35,7 +36,7 @@ _PACKED_FIELD: dict[int, int] = {TensorProto.FLOAT: _FLOATS, TensorProto.DOUBLE:
 
 def read_model(path: Path) -> Model:
     """The model at `path`, checked as far as is needed to save it again whole."""
-    try:
+    with reading(path):
         if path.is_dir():
             raise FileError(f"{path} is a folder. Name the .onnx file in it.")
         status = path.stat()
@@ -46,8 +47,6 @@ def read_model(path: Path) -> Model:
         source = Source.of(Path(os.path.realpath(path)), status)
         with source.open() as file, mmap(file.fileno(), 0, access=ACCESS_READ) as buffer:
             proto, embedded = _parse(path, buffer, source)
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from error
 
     sources = {EMBEDDED: source}
     model = Model(proto, path, sources, embedded, is_as_read=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,8 +13,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from act_rewrite.errors import FileError
 from act_rewrite.model.diagnose import MAX_NESTING, TOO_DEEP
 from act_rewrite.model.model import Model
-from act_rewrite.model.opsets import standard_opset
-from act_rewrite.model.walk import Body, op_name, subgraphs, training_bodies
+from act_rewrite.model.opsets import INITIALIZERS_NEED_NO_INPUT_FROM, standard_opset
+from act_rewrite.model.walk import Body, FunctionId, function_id, op_name, subgraphs, training_bodies
 
 
 @dataclass(eq=False, slots=True)
@@ -127,7 +127,8 @@ class Scope:
             return None
         if name in scope.initializers:
             return Stored(
-                scope.initializers[name], name in scope._inputs and self.model.proto.ir_version >= 4
+                scope.initializers[name],
+                name in scope._inputs and self.model.proto.ir_version >= INITIALIZERS_NEED_NO_INPUT_FROM,
             )
         node = scope.producers.get(name)
         if node is None or node.op != "Constant" or len(node.proto.attribute) != 1 or node.refers_to_caller:
@@ -140,6 +141,11 @@ class Scope:
                 numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype)), False
             )
         return None
+
+    def constant(self, name: str) -> TensorProto | None:
+        """The stored tensor behind `name`, unless a caller can override it."""
+        stored = self.stored(name)
+        return stored.tensor if stored and not stored.overridable else None
 
     def _index(self, position: int, node: NodeProto, found: list[Scope]) -> Node:
         inputs = tuple(node.input)
@@ -203,3 +209,8 @@ def index_scopes(model: Model) -> list[Scope]:
     if not model.proto.opset_import and any("." not in node.op for node in scopes[0].nodes):
         raise FileError(f"{model.path} names no opset: it is truncated, or older than ONNX 1.0.")
     return scopes
+
+
+def function_scopes(scopes: Iterable[Scope]) -> dict[FunctionId, Scope]:
+    """The outermost scope of each function."""
+    return {function_id(each.function): each for each in scopes if each.function and not each.parent}

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, TensorProto, TypeProto, checker, hel
 
 from act_rewrite.model.opsets import CONTRIB, schema
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.model.walk import Body, FunctionId, bodies, callee, function_id
+from act_rewrite.model.walk import DEEPEST_CALL, Body, FunctionId, bodies, callee, function_id
 
 Shape: TypeAlias = tuple[int | str | None, ...]
 Value: TypeAlias = tuple[Scope, str]
@@ -19,6 +19,9 @@ Value: TypeAlias = tuple[Scope, str]
 FLOATS: frozenset[int] = frozenset(
     {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 )
+
+WHOLE_BYTES = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+"""The integers to which values are quantised, of those that fill whole bytes."""
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -30,7 +33,6 @@ INFERENCE_ERRORS = (
     IndexError,
 )
 
-_MAX_CALL_DEPTH = 32
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Exp", "Sign", "Cast", "Identity"}
 
 # What is known of the ops that have no schema in ONNX.
@@ -78,8 +80,8 @@ class Types:
         self._found: dict[Value, frozenset[int]] = {}
 
     def shape(self, scope: Scope, name: str) -> Shape | None:
-        if (stored := scope.stored(name)) and not stored.overridable:
-            return tuple(stored.tensor.dims)
+        if tensor := scope.constant(name):
+            return tuple(tensor.dims)
         shapes = (shape_of(each) for each in self._tensor_types(scope, name))
         return next((shape for shape in shapes if shape is not None), None)
 
@@ -113,7 +115,7 @@ class Types:
                 fresh = dict.fromkeys((value[0].owner(each) or value[0], each) for each in names)
                 queue += [each for each in fresh if each not in seen]
                 seen.update(fresh)
-        if not types and depth < _MAX_CALL_DEPTH:
+        if not types and depth < DEEPEST_CALL:
             self._found |= dict.fromkeys(seen, types)  # ends the recursion of a function that calls itself
             passed = [
                 self.element_types(*actual, depth + 1) for each in seen for actual in self._actuals(*each)

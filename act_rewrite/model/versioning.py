@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
 
-from act_rewrite.model.opsets import canonical, standard_opset
+from act_rewrite.model.opsets import INITIALIZERS_NEED_NO_INPUT_FROM, canonical, standard_opset
 from act_rewrite.model.walk import all_nodes, bodies, tensors
 
 # The IR version that brought each family of element types, by a part of their names.
 _TYPES_FROM = {"FLOAT6": 14, "INT2": 13, "E8M0": 12, "FLOAT4": 11, "INT4": 10, "FLOAT8": 9, "BFLOAT16": 4}
-_INITIALIZERS_NEED_NO_INPUT_FROM = 4
 
 
 def declare_opset(model: ModelProto, opset: int) -> None:
@@ -24,7 +23,7 @@ def declare_opset(model: ModelProto, opset: int) -> None:
 
     for_opset = _first_with("ai.onnx", opset)
     if is_up:
-        if model.ir_version < _INITIALIZERS_NEED_NO_INPUT_FROM:
+        if model.ir_version < INITIALIZERS_NEED_NO_INPUT_FROM:
             freeze_initializers(model)  # they were constants, and as inputs they would no longer be
         model.ir_version = max(model.ir_version, for_opset)
     else:
@@ -38,7 +37,7 @@ def freeze_initializers(model: ModelProto) -> int:
     for index in reversed(places):
         del model.graph.input[index]
     if places:
-        model.ir_version = max(model.ir_version, _INITIALIZERS_NEED_NO_INPUT_FROM)
+        model.ir_version = max(model.ir_version, INITIALIZERS_NEED_NO_INPUT_FROM)
     return len(places)
 
 

@@ -8,6 +8,9 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorP
 Body: TypeAlias = GraphProto | FunctionProto
 FunctionId: TypeAlias = tuple[str, str, str]
 
+DEEPEST_CALL = 32
+"""How far calls of functions are followed."""
+
 
 def op_name(node: NodeProto) -> str:
     """`Gelu` for the standard domain, `com.microsoft.Gelu` for any other."""

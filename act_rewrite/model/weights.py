@@ -12,6 +12,7 @@ from typing import Self
 from onnx import TensorProto, helper
 
 from act_rewrite.errors import FileError
+from act_rewrite.files import reading
 
 # Smaller tensors stay in memory: onnxruntime's shape inference cannot read shapes or axes from a file.
 LARGE = 16 * 1024
@@ -40,10 +41,8 @@ class Source:
     @contextmanager
     def open(self) -> Iterator[FileIO]:
         """The file, for reading. Bytes from a file that has since changed are never passed on as weights."""
-        try:
+        with reading(self.path):
             file = FileIO(self.path)
-        except OSError as error:
-            raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
         with file:
             yield file
             if Source.of(self.path, os.fstat(file.fileno())) != self:

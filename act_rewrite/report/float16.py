@@ -5,7 +5,7 @@ from act_rewrite.report.text import counted, number
 from act_rewrite.result import Float16Report
 
 
-def float16_section(report: Float16Report, complete: bool) -> Section:
+def float16_section(report: Float16Report) -> Section:
     rows = [
         *((each.name, each.op, number(each.peak), "keep in float32") for each in report.keep_in_float32),
         *(

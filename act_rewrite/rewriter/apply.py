@@ -67,7 +67,7 @@ def _orphans(scopes: Sequence[Scope], patches: dict[Node, Patch]) -> tuple[set[N
                 nodes.add(node)
                 values[scope].update(node.outputs)
                 released += [(scope, each) for each in (patches.get(node) or node).reads]
-        elif (stored := scope.stored(name)) and not stored.overridable:
+        elif scope.constant(name):
             values[scope].add(name)
     return nodes, values
 

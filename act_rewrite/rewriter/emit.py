@@ -8,6 +8,7 @@ from act_rewrite.builder import Value
 from act_rewrite.builder.values import Literal, Named, Result, Step, Weight
 from act_rewrite.expr.tree import bare
 from act_rewrite.model.model import Model
+from act_rewrite.model.opsets import INITIALIZERS_NEED_NO_INPUT_FROM
 from act_rewrite.model.weights import Deferred, declared_size
 from act_rewrite.rewriter.patch import Patch
 
@@ -96,7 +97,8 @@ class Emitter:
         name = self._names.fresh(f"{weight.name}/repacked")
         tensor = TensorProto(name=name, data_type=min(weight.types), dims=weight.dims)
         self._model.attach(tensor, Deferred(declared_size(tensor) or 0, weight.make))
-        if not isinstance(weight.builder.scope.body, GraphProto) or self._model.proto.ir_version < 4:
+        is_old = self._model.proto.ir_version < INITIALIZERS_NEED_NO_INPUT_FROM
+        if is_old or not isinstance(weight.builder.scope.body, GraphProto):
             return self._constant(tensor)  # a function has no initializers, and those old ones are inputs too
         self.initializers.append(tensor)
         return name

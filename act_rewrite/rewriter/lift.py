@@ -189,8 +189,8 @@ class Lifter:
             return axis if isinstance(axis, int) else None
 
         axes = attributes.get("axes", ())
-        if (stored := scope.stored(node.input(1))) and not stored.overridable:
-            axes = tuple(scope.model.ints(stored.tensor))
+        if tensor := scope.constant(node.input(1)):
+            axes = tuple(scope.model.ints(tensor))
         if not axes or not isinstance(axes, tuple) or not attributes.get("keepdims", 1):
             return None
         if scope.opset >= 13:

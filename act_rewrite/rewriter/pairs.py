@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
 
 from act_rewrite.expr.evaluate import evaluate
 from act_rewrite.expr.grid import Grid
 from act_rewrite.expr.tree import Expr
 from act_rewrite.model.scope import Node, Scope
-from act_rewrite.model.types import Types, type_name
+from act_rewrite.model.types import WHOLE_BYTES, Types, type_name
 from act_rewrite.rewriter.scalars import DEQUANTISE, QUANTISE, Scalars
 
-_WHOLE_BYTES = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 _POINTS = 257
 
 BEFORE_QUANTISING = "rewrite the model before it is quantised"
@@ -41,7 +39,7 @@ class Pairs:
             return None
         integers = node.input(2) or (node.outputs[0] if node.op in QUANTISE else node.input(0))
         element_types = self.types.element_types(self.scope, integers)
-        if len(element_types) != 1 or not element_types <= _WHOLE_BYTES:
+        if len(element_types) != 1 or not element_types <= WHOLE_BYTES:
             return None
         domain = node.op.rpartition(".")[0]
         return Grid(scale.value, int(zero.value) if zero else 0, type_name(min(element_types)), domain)

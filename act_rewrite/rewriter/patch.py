@@ -67,15 +67,9 @@ class Patch:
 
 
 def formula_patch(
-    scope: Scope,
-    root: Node,
-    expr: Expr,
-    inputs: Sequence[str],
-    element_types: frozenset[int],
-    types: Types,
-    rank: int | None = None,
+    scope: Scope, root: Node, expr: Expr, inputs: Sequence[str], element_types: frozenset[int], types: Types
 ) -> Patch:
     """`expr`, applied to `inputs`, all of which have the same float type."""
     op = Builder(scope, types)
     arguments = [op.named(name, element_types) if name else None for name in inputs]
-    return Patch(scope, root, (formulas.write(op, expr, arguments, rank),))
+    return Patch(scope, root, (formulas.write(op, expr, arguments),))

@@ -55,14 +55,7 @@ class Avoided:
             for name in node.outputs
             for op in self._refused.get((scope.number, name), ())
         )
-        return Avoided(
-            self.names.union(here),
-            self.missing,
-            self.present,
-            self.never_written,
-            frozenset(),
-            self.bars_retraining,
-        )
+        return replace(self, names=self.names.union(here), by_value=frozenset())
 
     def in_new_nodes(self) -> "Avoided":
         return replace(self, names=self.names | self.never_written) if self.never_written else self

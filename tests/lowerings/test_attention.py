@@ -7,6 +7,10 @@ from tests.lowerings.oracle import Dice, Fed, assert_lowers, refusal
 OPSETS = (11, 12, 13, 17, 18, 23)
 
 
+def sizes_and_type(dice):
+    return dice.pick(1, 3), dice.pick(1, 5), dice.pick(1, 2), 4, dice.pick("f4", "f4", "f2")
+
+
 def mask_of(dice, layout, batch, queries, total):
     """Every row sees its first key, or the key at which it starts."""
     ends = dice.ints(1, total, batch)
@@ -33,13 +37,7 @@ def bias_of(dice, batch, heads, queries, total, dtype):
 @pytest.mark.parametrize("seed", range(60))
 def test_attention(seed):
     dice = Dice(seed)
-    batch, steps, heads, size, dtype = (
-        dice.pick(1, 3),
-        dice.pick(1, 5),
-        dice.pick(1, 2),
-        4,
-        dice.pick("f4", "f4", "f2"),
-    )
+    batch, steps, heads, size, dtype = sizes_and_type(dice)
     past = dice.pick(None, None, 0, 3)
     widths = [heads * size] * 2 + [heads * (size if past is not None else dice.pick(size, 6))]
     layout, total = dice.pick(None, "ends", "ends and starts", "keys", "pairs"), steps + (past or 0)
@@ -97,13 +95,7 @@ def test_attention_with_its_own_rotary_embedding_and_megatrons_mask(past, width)
 @pytest.mark.parametrize("seed", range(60))
 def test_multi_head_attention(seed):
     dice = Dice(seed)
-    batch, steps, heads, size, dtype = (
-        dice.pick(1, 3),
-        dice.pick(1, 5),
-        dice.pick(1, 2),
-        4,
-        dice.pick("f4", "f4", "f2"),
-    )
+    batch, steps, heads, size, dtype = sizes_and_type(dice)
     kind = dice.pick("self", "cached", "cross", "in heads")
     keys, past = (
         steps if kind in ("self", "cached") else dice.pick(2, 6),

@@ -8,15 +8,16 @@ from collections.abc import Container, Sequence
 
 from act_rewrite.measure.blame.bench import Bench
 from act_rewrite.model.cutting import needed_for
+from act_rewrite.model.opsets import READ_ONLY_THE_SHAPE
 from act_rewrite.model.scope import Node
 
 _SIZES_OF_A_FUSION = (1, 2, 4, 8, 16, 32)
-_BLIND_TO_VALUES = ("Shape", "Size")  # that these are right says nothing of what they read
 
 
 def first_wrong(bench: Bench, wrong: Node, error: float, bar: float) -> tuple[Node, float]:
     """As `git bisect` does it: try the node that has half of the suspects among its ancestors."""
-    ancestry, vouched_for = _ancestry(bench), _ancestry(bench, stopping_at=_BLIND_TO_VALUES)
+    # That a Shape is right says nothing of what it reads.
+    ancestry, vouched_for = _ancestry(bench), _ancestry(bench, stopping_at=READ_ONLY_THE_SHAPE)
     suspects, untried = ancestry[wrong], [node for node in ancestry if bench.results(node)]
 
     def imbalance(node: Node) -> float:

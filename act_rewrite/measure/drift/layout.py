@@ -7,9 +7,9 @@ import numpy as np
 
 from act_rewrite.measure.inputs.spec import Sample
 from act_rewrite.model.model import Model
-from act_rewrite.model.scope import Node, Scope, index_scopes
+from act_rewrite.model.scope import Node, Scope, function_scopes, index_scopes
 from act_rewrite.model.types import Shape, shape_of
-from act_rewrite.model.walk import all_nodes, callee, function_id, op_name
+from act_rewrite.model.walk import all_nodes, callee, op_name
 from act_rewrite.names import setting_for
 
 _SELECTIONS = {"TopK": 1, "NonMaxSuppression": 2}  # and the input that holds the number of rows
@@ -79,11 +79,7 @@ def named_sizes(model: Model, sample: Sample) -> dict[str, int]:
 class _Tracer:
     def __init__(self, scopes: list[Scope]) -> None:
         self._main = scopes[0]
-        self._functions = {
-            function_id(each.function): each
-            for each in scopes
-            if each.function is each.body and each.function
-        }
+        self._functions = function_scopes(scopes)
         self._subgraphs = {id(each.body): each for each in scopes if each.parent}
         self._traced: dict[Scope, dict[str, Selection]] = {}
 

@@ -12,9 +12,9 @@ from onnx import TensorProto
 from act_rewrite.lowerings import LOWERINGS
 from act_rewrite.lowerings.foresight import Foresight
 from act_rewrite.measure.inputs.spec import Input
-from act_rewrite.model.scope import Node, Scope
+from act_rewrite.model.scope import Node, Scope, function_scopes
 from act_rewrite.model.types import Types
-from act_rewrite.model.walk import callee, function_id
+from act_rewrite.model.walk import callee
 
 _MAX_READERS = 500
 
@@ -95,9 +95,7 @@ class _Reader(NamedTuple):
 class ClueFinder:
     def __init__(self, scopes: Sequence[Scope]) -> None:
         self._scopes, self._main, self._types = scopes, scopes[0], Types(scopes)
-        self._functions = {
-            function_id(scope.function): scope for scope in scopes if scope.function and not scope.parent
-        }
+        self._functions = function_scopes(scopes)
         self._children: dict[Scope | None, list[Scope]] = {}
         for scope in scopes:
             self._children.setdefault(scope.parent, []).append(scope)

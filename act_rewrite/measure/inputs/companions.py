@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from act_rewrite.errors import CannotMeasure, FileError
+from act_rewrite.files import reading
 from act_rewrite.options import AnyPath
 
 CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
@@ -45,9 +46,8 @@ def read_settings(path: Path | None) -> dict[str, Any]:
 def understanding(path: Path) -> Iterator[None]:
     """Report what goes wrong with a file's settings as a fault of that file."""
     try:
-        yield
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+        with reading(path):
+            yield
     except KeyError as error:
         raise FileError(f"Cannot use {path}: it lacks {error}.") from error
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from act_rewrite.errors import FileError
-from act_rewrite.files import in_counting_order
+from act_rewrite.files import in_counting_order, reading
 from act_rewrite.measure.inputs.arrays import Arrays, Fitter
 from act_rewrite.measure.inputs.record import Record
 from act_rewrite.measure.inputs.spec import Input
@@ -60,9 +60,8 @@ def sample_files(path: Path) -> list[Path]:
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise FileError(f"Cannot read {file}: {error.strerror or error}.") from error
+        with reading(file):
+            yield
     except _UNREADABLE as error:
         pickled = "pickle" in str(error).lower()
         cause = "it holds pickled objects, which are never loaded. Save plain arrays" if pickled else error

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from act_rewrite.errors import FileError
+from act_rewrite.files import reading
 from act_rewrite.measure.inputs.labels import Labeller
 from act_rewrite.measure.inputs.record import Origin
 
@@ -31,21 +32,14 @@ def read_texts(path: Path, labeller: Labeller) -> Iterator[Text]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Those that are not blank, each with its number."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), start=1):
-                if not _is_text(line):
-                    raise FileError(
-                        f"{path}, line {number} is not UTF-8 text, or has a NUL. Save it as UTF-8."
-                    )
-                if len(line) > _LONGEST_LINE:
-                    raise FileError(
-                        f"{path}, line {number} is past the limit of {_LONGEST_LINE:,} characters."
-                    )
-                if line := line.strip():
-                    yield number, line
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from error
+    with reading(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), start=1):
+            if not _is_text(line):
+                raise FileError(f"{path}, line {number} is not UTF-8 text, or has a NUL. Save it as UTF-8.")
+            if len(line) > _LONGEST_LINE:
+                raise FileError(f"{path}, line {number} is past the limit of {_LONGEST_LINE:,} characters.")
+            if line := line.strip():
+                yield number, line
 
 
 def _is_text(text: str) -> bool:

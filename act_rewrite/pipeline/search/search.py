@@ -94,8 +94,8 @@ def _search(
         sentences.append(_RAN_OUT)
     if held_out is None and not start.options.has_task_limits:
         sentences.append("There were too few samples to hold any back for the final check.")
-    candidates, chosen = [each.report(chosen=each is winner) for each in ladder.entries], start.asking(best)
-    chosen = winner.draft if best == winner.request else chosen
+    candidates = [each.report(chosen=each is winner) for each in ladder.entries]
+    chosen = winner.draft if best == winner.request else start.asking(best)
     account = _account(chosen, start, candidates, sentences, len(held_out) if held_out else 0)
     return chosen, reference, replace(account, seconds=monotonic() - started)
 

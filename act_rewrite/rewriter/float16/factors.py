@@ -80,6 +80,6 @@ def law_of(scope: Scope, node: Node) -> Law | None:
 
 def _exponent(scope: Scope, node: Node) -> float | None:
     """Only for a whole or half one is a power of two sure to stay a power of two."""
-    stored = scope.stored(node.input(1))
-    values = scope.model.values(stored.tensor, 1) if stored and not stored.overridable else []
+    tensor = scope.constant(node.input(1))
+    values = scope.model.values(tensor, 1) if tensor else []
     return values[0] if values and (2 * values[0]).is_integer() else None

@@ -73,8 +73,7 @@ def within_range(model: Model, masks: list[Mask]) -> Model:
 def _holder(scope: Scope, name: str) -> TensorProto | None:
     """The tensor in the model that has a value's numbers."""
     if (node := scope.producers.get(name)) is None:
-        stored = scope.stored(name) if isinstance(scope.body, GraphProto) else None
-        return stored.tensor if stored and not stored.overridable else None
+        return scope.constant(name) if isinstance(scope.body, GraphProto) else None
     if node.op in ("Constant", "ConstantOfShape") and len(node.proto.attribute) == 1:
         (attribute,) = node.proto.attribute
         return attribute.t if attribute.HasField("t") else None

@@ -58,7 +58,7 @@ def regions_of(
 
 def _obstacle(scope: Scope, name: str, floats: Collection[Place]) -> str | None:
     stored, producer = scope.stored(name), scope.producers.get(name)
-    if name in scope.outputs or not (producer or (stored and not stored.overridable)):
+    if name in scope.outputs or not (producer or scope.constant(name)):
         return f"'{name}' is an input or an output"
     if producer and not stored and not _scales_its_result(scope, producer, floats):
         return f"no factor before the {producer.op} at '{producer.name}' makes its result smaller"

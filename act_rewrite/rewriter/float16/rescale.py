@@ -168,10 +168,8 @@ class _Scaler:
         return new.output[0]
 
     def _scalar(self, name: str) -> np.ndarray | None:
-        stored = self._scope.stored(name)
-        if not stored or stored.overridable or math.prod(stored.tensor.dims) != 1:
-            return None
-        return self._scope.model.array(stored.tensor)
+        tensor = self._scope.constant(name)
+        return self._scope.model.array(tensor) if tensor and math.prod(tensor.dims) == 1 else None
 
     def _dtype(self, name: str) -> np.dtype:
         return helper.tensor_dtype_to_np_dtype(
