@@ -19,8 +19,9 @@ resource = pytest.importorskip("resource")
 
 # The real command, which sends itself a signal just before its Nth call that syncs, renames or removes.
 INTERRUPTED = """
-import os, sys
+import os, signal, sys
 from act_rewrite.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 countdown, number = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 def guarded(call):
     def guard(*args, **keywords):
