@@ -35,9 +35,8 @@ print(fetch("minilm") / "onnx" / "model.onnx")
 
 
 def main(scratch: Path) -> None:
-    minilm = subprocess.check_output([sys.executable, "-c", MAKE, scratch], cwd=ROOT, text=True).split("\n")[
-        -2
-    ]
+    printed = subprocess.check_output([sys.executable, "-c", MAKE, scratch], cwd=ROOT, text=True)
+    minilm = printed.splitlines()[-1]
     images = ["--inputs", scratch / "images", "--preprocessor", scratch, "--max-kl=1"]
     lines = ["--inputs", scratch / "lines.txt", "--min-recall=0.9"]
     jobs = {

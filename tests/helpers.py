@@ -31,6 +31,7 @@ SIGMOID_OF_X = [-0.018071, -0.154204, 0, 0.845796, 2.981929]
 
 ERF_GELU = "a = Div(x, 1.4142135) b = Erf(a) c = Add(b, 1.0) d = Mul(x, c) y = Mul(d, 0.5)"
 FAST_GELU = "y = com.microsoft.FastGelu(x)"
+MODULES = {"tract": "tract", "opencv": "cv2", "openvino": "openvino", "qnn": "onnxruntime_qnn"}
 LOWERED_BY_EXACT = [
     "Gelu",
     "Swish",
@@ -127,10 +128,14 @@ def compared(a, b, **options):
     )
 
 
+def tree(folder):
+    files = (each for each in Path(folder).rglob("*") if each.is_file())
+    return {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}
+
+
 def needs(target):
     """A mark that skips a test where a target's runtime is not installed."""
-    module = {"opencv": "cv2", "qnn": "onnxruntime_qnn"}.get(target, target)
-    return pytest.mark.skipif(find_spec(module) is None, reason=f"needs the extra {target}")
+    return pytest.mark.skipif(find_spec(MODULES[target]) is None, reason=f"needs the extra {target}")
 
 
 def targets(*names):

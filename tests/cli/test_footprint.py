@@ -6,11 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.helpers import FAST_GELU, X, build, cli, codes, edit, measured, ops
-
-
-def contents():
-    return {each: each.read_bytes() for each in Path().rglob("*") if each.is_file()}
+from tests.helpers import FAST_GELU, X, build, cli, codes, edit, measured, ops, tree
 
 
 @pytest.fixture
@@ -40,8 +36,8 @@ def model():
     ],
 )
 def test_what_a_run_writes_may_be_nothing_that_it_reads_or_also_writes(model, arguments):
-    before = contents()
-    assert (cli(model, *arguments.split()).exit_code, contents()) == (2, before)
+    before = tree(".")
+    assert (cli(model, *arguments.split()).exit_code, tree(".")) == (2, before)
 
 
 def test_saving_fewer_samples_removes_only_those_that_the_tool_saved(model):

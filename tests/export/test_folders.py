@@ -8,7 +8,20 @@ import onnx
 import pytest
 
 import act_rewrite
-from tests.helpers import FAST_GELU, build, cli, codes, compared, edit, measured, noise, ops, report, targets
+from tests.helpers import (
+    FAST_GELU,
+    build,
+    cli,
+    codes,
+    compared,
+    edit,
+    measured,
+    noise,
+    ops,
+    report,
+    targets,
+    tree,
+)
 from tests.language import write
 
 
@@ -19,11 +32,6 @@ def export():
     write("export/.git/HEAD", "not kept")
     build(FAST_GELU, path="export/a.onnx")
     build("[act] z = Relu(x)", "(float[M] x) => (float[M] z)", path="export/onnx/b.onnx")
-
-
-def tree(folder):
-    files = (each for each in Path(folder).rglob("*") if each.is_file())
-    return {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}
 
 
 def test_the_output_mirrors_the_folder_and_the_input_stays():

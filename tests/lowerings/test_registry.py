@@ -18,6 +18,7 @@ from act_rewrite.lowerings.__main__ import table
 from act_rewrite.model.opsets import first_opset, foreign_ops
 from tests.helpers import ROOT, edit, ops, save
 from tests.lowerings.oracle import Dice, Fed, assert_close, declare, one_node, outputs_of, refusal
+from tests.test_docs import blocks, page
 
 HAS_NO_CPU_KERNEL = "Could not find an implementation|Failed to find kernel|Kernel not found"
 
@@ -102,14 +103,12 @@ def test_inspect_knows_each_op_and_survives_any_malformed_node_of_it(op):
 
 
 def test_the_table_in_the_docs_is_current():
-    assert (ROOT / "docs" / "lowering.md").read_text("utf-8").endswith(f"{table()}\n")
+    assert page("lowering.md").endswith(f"{table()}\n")
 
 
 def test_adding_an_op_as_the_docs_show_is_one_function_in_one_file():
     shutil.copytree(ROOT / "act_rewrite", "act_rewrite")
-    function = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "development.md").read_text("utf-8"), re.DOTALL
-    )[1]
+    function = blocks(page("development.md"), "python")[1]
     with Path("act_rewrite/lowerings/linear.py").open("a") as source:
         source.write(function)
     dice = Dice(0)

@@ -12,6 +12,7 @@ from tests.helpers import (
     COMMAND,
     FAST_GELU,
     FUSED,
+    MODULES,
     build,
     cli,
     codes,
@@ -25,7 +26,6 @@ from tests.helpers import (
 )
 
 ALL = ("tract", "opencv", "openvino", "qnn")
-MODULES = {"tract": "tract", "opencv": "cv2", "openvino": "openvino", "qnn": "onnxruntime_qnn"}
 
 
 @targets(*ALL)
